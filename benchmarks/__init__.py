@@ -1,0 +1,1 @@
+"""Timings beside the best peers. Each one also checks its answers."""

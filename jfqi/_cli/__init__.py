@@ -1,0 +1,54 @@
+"""The `jfqi` command: a thin shell over the library."""
+
+import argparse
+import importlib
+import os
+import sys
+from collections.abc import Sequence
+from typing import NoReturn
+
+from jfqi._cli.output import printable
+
+# Each module has `add_arguments(parser)` and `run(arguments)`.
+_COMMANDS = {
+    "analyze": "run FQI on a known model, and compare what happened with what the theory promises",
+    "solve": "find the optimal policy of a model file",
+    "fit": "learn a policy from a log file",
+}
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"{self.prog}: {printable(message)} (see {self.prog} --help)\n")
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Runs one command. A failure is one line on standard error, and a non-zero status."""
+    argv = sys.argv[1:] if argv is None else list(argv)
+    parser = _Parser(prog="jfqi", description="Fitted Q-Iteration from batch data, and its exact analysis.")
+    commands = parser.add_subparsers(dest="command", required=True)
+    for name, summary in _COMMANDS.items():
+        subparser = commands.add_parser(name, help=summary, description=f"{summary[0].upper()}{summary[1:]}.")
+        if name in argv[:1]:
+            command = importlib.import_module(f"jfqi._cli.{name}")
+            command.add_arguments(subparser)
+    arguments = parser.parse_args(argv)
+    try:
+        command.run(arguments)
+        sys.stdout.flush()
+    except KeyboardInterrupt:
+        return _fail("interrupted", 130)
+    except BrokenPipeError:
+        # Python flushes standard output again on exit, and would complain.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 1
+    except MemoryError:
+        return _fail("out of memory")
+    except (ValueError, OSError, ModuleNotFoundError) as error:
+        return _fail(str(error))
+    return 0
+
+
+def _fail(message: str, status: int = 1) -> int:
+    print(f"jfqi: {printable(message)}", file=sys.stderr)
+    return status

@@ -1,0 +1,1 @@
+"""The FQI loop and what plugs into it."""

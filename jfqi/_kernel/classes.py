@@ -1,0 +1,61 @@
+"""What may stand for F: a stacked array, or a class with enough structure to search itself."""
+
+from typing import TYPE_CHECKING, Any, Protocol, runtime_checkable
+
+import numpy as np
+
+from jfqi._base.precision import Array, is_concrete
+from jfqi._kernel.problem import Problem
+from jfqi._model.bellman import as_tables
+
+if TYPE_CHECKING:
+    from jfqi._model.mdp import MDP
+
+MAX_MEMBERS = 2**31 - 2**20
+
+
+@runtime_checkable
+class StructuredClass(Protocol):
+    """A class that is too large to stack. Its methods run with x64 on."""
+
+    @property
+    def table_shape(self) -> tuple[int, int]: ...
+
+    @property
+    def log_size(self) -> float: ...
+
+    def stack(self) -> Array: ...
+
+    def update(self, problem: Problem, targets: Array) -> Any:
+        """An `Update` for targets `[M, S, A]`, each field with a leading M; NaN loss on bad input."""
+
+    def closure(self, mdp: "MDP", rho: Array) -> Any:
+        """What `check_closure` returns."""
+
+
+def as_class(F: Array, shape: tuple[int, int] | None = None) -> Array:
+    F = as_tables("F", F)
+    if F.ndim != 3 or 0 in F.shape[1:]:
+        empty = "The class is empty. " if F.size == 0 else ""
+        raise ValueError(f"{empty}F has shape {F.shape}, but must be a stack of tables, [N, S, A].")
+    if len(F) == 0:
+        raise ValueError("The class is empty: F needs at least one member.")
+    if len(F) > MAX_MEMBERS:
+        raise ValueError(f"The class has {len(F):,} members, over the limit of {MAX_MEMBERS:,}.")
+    return as_tables("F", F, shape)
+
+
+def require_answer(result: Array, allowed: Array, **inputs: Array) -> None:
+    """Names the cause of a concrete result that is not finite. Good input is never read a second time."""
+    if not is_concrete(result) or np.isfinite(np.asarray(result)).all():
+        return
+    for name, tables in inputs.items():
+        stack = tables.reshape(-1, *tables.shape[-2:])
+        step = max(2**22 // allowed.size, 1)
+        for start in range(0, len(stack), step):
+            block = np.asarray(stack[start : start + step])
+            for member, state, action in np.argwhere(~np.isfinite(block) & np.asarray(allowed))[:1]:
+                at = f"{start + member}, " if tables.ndim == 3 else ""
+                value = block[member, state, action]
+                raise ValueError(f"{name}[{at}{state}, {action}] is {value}; values must be finite.")
+    raise ValueError("The squared errors overflow float64; scale the values and the rewards down.")

@@ -1,0 +1,50 @@
+"""Every member against each target, in float64: the whole loss matrix, and searches too small to screen."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jfqi._base.loops import map_blocks, take
+from jfqi._base.precision import EPS, Array, argmin, first_true
+from jfqi._kernel.problem import Problem, Variance
+
+
+def distances(problem: Problem, F: Array, backup: Array, rows: int) -> Array:
+    """‖f − backup‖² under ρ for every member, `[N]`. One that is not finite spoils its own entry."""
+
+    def on_block(block: Array) -> Array:
+        return problem.square_norm((problem.members(block) - backup[None]).reshape(len(block), -1), 1)
+
+    return map_blocks(on_block, rows, F)
+
+
+def for_each_target(keep: Callable[[Array, Array], Any], problem: Problem, F: Array, values: Array, rows: int) -> Any:
+    """Stacks `keep(distances [N], variance)` over the state values `[M, S]`."""
+
+    def one(v: Array) -> Any:
+        variance = Variance.around(problem, v)
+        if variance is None:
+            return keep(distances(problem, F, problem.bellman.backup(v), rows), jnp.zeros(()))
+        return keep(distances(problem, F, variance.centre_backup, rows), variance.constant)
+
+    if len(values) == 1:
+        return jax.tree.map(lambda result: result[None], one(values[0]))
+    return map_blocks(jax.vmap(one), max(rows // len(F), 1), values) if rows > len(F) else lax.map(one, values)
+
+
+def least(problem: Problem, F: Array, distance: Array) -> tuple[Array, Array]:
+    """The member with the least of the distances `[N]`, and that distance; NaN unless all are finite."""
+    best, smallest = argmin(distance), distance.min()
+    # A product may sum equal rows in different orders, so look for an earlier twin among the near ties.
+    near = distance <= smallest * (1 + 2 * EPS * problem.rho.size)
+    members = jnp.arange(len(F), dtype=jnp.int32)
+
+    def is_stranger(member: Array) -> Array:
+        this, winner = (take(F, jnp.minimum(index, len(F) - 1)) for index in (member, best))
+        return (member < best) & ((this != winner) & (problem.rho > 0)).any()
+
+    twin = lax.while_loop(is_stranger, lambda member: first_true(near & (members > member)), first_true(near))
+    return twin, jnp.where(jnp.isfinite(distance).all(), smallest, jnp.nan)

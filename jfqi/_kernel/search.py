@@ -1,0 +1,99 @@
+"""The one operation behind the updates and the closure check, on one device."""
+
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jfqi._base.loops import map_blocks, overwrite, take, window
+from jfqi._base.precision import Array, dot
+from jfqi._base.records import record
+from jfqi._kernel import direct
+from jfqi._kernel.prepare import centre_of, compact, distinct, fingerprint_weights, prepare, spread_sample
+from jfqi._kernel.problem import Problem, Variance
+from jfqi._kernel.screen import build_screen, coarse_floors
+from jfqi._kernel.settle import settle
+from jfqi._kernel.tuning import Tuning
+from jfqi._model.bellman import all_finite, state_values
+
+
+@record
+class Nearest:
+    """For each target, `[M]`: the nearest member, its distance (NaN on bad input), and the variance."""
+
+    index: Array
+    distance: Array
+    variance: Array
+
+
+def target_values(problem: Problem, targets: Array, rows: int, check: bool = True) -> Array:
+    """The state values `[M, S]` of targets `[M, S, A]`; with `check`, NaN for a target that is not finite."""
+    allowed = problem.bellman.allowed
+
+    def on_block(block: Array) -> Array:
+        values = state_values(block, allowed)
+        return jnp.where(all_finite(block, allowed)[:, None], values, np.nan) if check else values
+
+    return map_blocks(on_block, rows, targets)
+
+
+@partial(jax.jit, static_argnums=3)
+def nearest(problem: Problem, F: Array, targets: Array, tuning: Tuning) -> Nearest:
+    """`search` for the tables `targets`, `[S, A]` or `[M, S, A]`; None stands for F itself."""
+    stack = F if targets is None else targets.reshape(-1, *F.shape[1:])
+    return search(problem, F, target_values(problem, stack, tuning.rows, targets is not None), tuning)
+
+
+def search(problem: Problem, F: Array, values: Array, tuning: Tuning) -> Nearest:
+    """For each of the state values `[M, S]`, the member of F nearest to its backup under ρ."""
+    if tuning.screened:
+        return _screened(problem, F, values, tuning)
+
+    def keep(distance: Array, variance: Array) -> Nearest:
+        return Nearest(*direct.least(problem, F, distance), variance)
+
+    found = direct.for_each_target(keep, problem, F, values, tuning.rows)
+    return Nearest(found.index, jnp.where(jnp.isfinite(values).all(1), found.distance, jnp.nan), found.variance)
+
+
+def _screened(problem: Problem, F: Array, values: Array, tuning: Tuning) -> Nearest:
+    (M, S), block = values.shape, tuning.targets
+    finite = jnp.isfinite(values).all(1)
+    centre = centre_of(jnp.nan_to_num(spread_sample(values), posinf=0, neginf=0).astype(jnp.float64))
+    members = prepare(problem, F, centre, tuning)
+    variance = Variance.around(problem, centre)
+
+    def measure(values: Array, finite: Array) -> tuple[Array, Array]:
+        shift = jnp.where(finite[:, None], values - centre[None], 0)
+        return jnp.sqrt((shift * shift).sum(1)), dot(shift, fingerprint_weights(S))
+
+    # Targets with equal state values are searched once. Sorting by size also puts like with like.
+    size, fingerprint = map_blocks(measure, 8 * block, values, finite)
+    order, fresh = distinct(size + 2.0**-10 * fingerprint / S, values, np.True_, tuning.rows)
+    total = fresh.sum(dtype=jnp.int32)
+    queue = compact(fresh, order, -(-M // block) * block, fill=order[-1])
+    screen = build_screen(members, size.max(), tuning)
+
+    def search_block(step: Array, found: Nearest) -> Any:
+        targets = window(queue, step * block, block)
+        v = jnp.where(take(finite, targets)[:, None], take(values, targets), centre[None])
+        floors = coarse_floors(screen, members, v - centre[None], tuning)
+
+        def settle_rows(start: Array) -> Nearest:
+            part = window(v, start, tuning.rows)
+            backups, bounds = problem.bellman.backup_columns(part.T), window(floors, start, tuning.rows, 1)
+            best = settle(problem, F, members, bounds, part - centre[None], backups, tuning)
+            return Nearest(*best, jnp.zeros(len(part)) if variance is None else variance.at(problem, part, backups))
+
+        settled = lax.map(settle_rows, np.arange(0, block, tuning.rows, dtype=np.int32))
+        return jax.tree.map(lambda whole, part: overwrite(whole, part.ravel(), step * block), found, settled)
+
+    usable = members.finite & jnp.isfinite(screen.reach * screen.unit)
+    empty = Nearest(jnp.zeros_like(queue), jnp.full(len(queue), jnp.nan), jnp.zeros(len(queue)))
+    found = lax.fori_loop(np.int32(0), jnp.where(usable, (total + block - 1) // block, 0), search_block, empty)
+    place = jnp.zeros(M, jnp.int32).at[order].set(jnp.cumsum(fresh, dtype=jnp.int32) - 1)
+    found = jax.tree.map(lambda column: take(column, place), found)
+    return Nearest(found.index, jnp.where(finite, found.distance, jnp.nan), found.variance)

@@ -1,0 +1,54 @@
+"""Block sizes and the screen's precision for each kind of device. No answer depends on them."""
+
+import dataclasses
+import math
+
+import jax
+
+from jfqi._base.loops import power_of_two
+
+# Below this many multiply-adds, or this many targets, preparing a screen costs more than it saves.
+_DIRECT_WORK = 2**22
+_DIRECT_TARGETS = 8
+
+
+@dataclasses.dataclass(frozen=True)
+class Tuning:
+    """How a search is cut up.
+
+    Attributes:
+        screened: Whether to screen, or else to evaluate every pair directly.
+        rows: Members or targets whose whole tables are held at once.
+        targets: Targets in one matrix product; a multiple of `rows`.
+        tile: Members in one matrix product.
+        group: Members that share one minimum of the screen.
+        dtype: The screen's operands. Its sums are float32.
+        patience: Groups opened for a target before the screen is redone in float64.
+    """
+
+    screened: bool
+    rows: int
+    targets: int
+    tile: int
+    group: int
+    dtype: str
+    patience: int
+
+
+def tune(members: int, targets: int, shape: tuple[int, int], batch_size: int | None = None) -> Tuning:
+    pairs = shape[0] * shape[1]
+    screened = targets > _DIRECT_TARGETS and members > _DIRECT_TARGETS
+    screened &= members * targets * pairs > _DIRECT_WORK or batch_size is not None
+    on_cpu = jax.default_backend() == "cpu"
+    if screened:
+        rows = power_of_two(2**19 / pairs, 16, 512) if on_cpu else power_of_two(2**25 / pairs, 8, 4096)
+        rows = min(rows, power_of_two(2 * targets - 1))
+    else:
+        rows = power_of_two((2**20 if on_cpu else 2**26) / pairs)
+    rows = batch_size or rows
+    # Opening a group costs group × S, and finding it costs members / group.
+    group = power_of_two(2 * math.sqrt(members / shape[0]), 4, 256)
+    tile = power_of_two(members / 4, group, 8192 if on_cpu else 2**15)
+    block = rows * max(min(512 if on_cpu else 4096, power_of_two(2 * targets - 1)) // rows, 1)
+    # Float16 has TF32's eleven significant bits at twice its rate on tensor cores.
+    return Tuning(screened, rows, block, tile, group, *(("float32", 3) if on_cpu else ("float16", 12)))

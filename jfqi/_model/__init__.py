@@ -1,0 +1,1 @@
+"""Models and data: MDPs, logs, their counts, and exact planning."""
