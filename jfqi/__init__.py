@@ -2,6 +2,7 @@
 
 from jfqi import problems
 from jfqi._fitting.fqi import fqi
+from jfqi._kernel.classes import shard
 from jfqi._kernel.closure import check_closure
 from jfqi._kernel.updates import empirical_loss, empirical_update, population_loss, population_update
 from jfqi._model.bellman import bellman_backup, greedy_policy
@@ -27,6 +28,7 @@ __all__ = [
     "problems",
     "rollout",
     "sample",
+    "shard",
     "solve",
 ]
 

@@ -54,6 +54,15 @@ def branch(condition: Array, if_true: Callable[[], Any], if_false: Callable[[], 
     return lax.cond(condition, if_true, if_false)
 
 
+def loop(unfinished: Callable[[Any], Array], step: Callable[[Any], Any], state: Any) -> Any:
+    """`lax.while_loop`, but from a concrete state it runs in Python, and compiles only the steps it takes."""
+    if not is_concrete(state):
+        return lax.while_loop(unfinished, step, state)
+    while unfinished(state):
+        state = step(state)
+    return state
+
+
 def segment_sum(values: Array, ids: Array, count: int) -> Array:
     """Float64 sums of the entries of `values` that share an id."""
     if is_concrete(values, ids):

@@ -1,10 +1,14 @@
 """What may stand for F: a stacked array, or a class with enough structure to search itself."""
 
+import dataclasses
 from typing import TYPE_CHECKING, Any, Protocol, runtime_checkable
 
+import jax
 import numpy as np
+from jax.sharding import Mesh, NamedSharding
 
-from jfqi._base.precision import Array, is_concrete
+from jfqi._base.precision import Array, in_float64, is_concrete
+from jfqi._kernel.parts import ShardedClass
 from jfqi._kernel.problem import Problem
 from jfqi._model.bellman import as_tables
 
@@ -33,16 +37,46 @@ class StructuredClass(Protocol):
         """What `check_closure` returns."""
 
 
+@in_float64
+def shard(F: Array, mesh: Mesh) -> ShardedClass:
+    """Spreads a class over all the devices of `mesh`. The result stands in for F, with the same answers.
+
+    N need not divide. Each process reads only the members of its own devices, so F may be memory-mapped.
+    """
+    if not is_concrete(F):
+        raise ValueError("shard places a class on devices, so call it outside jit and pass its result in.")
+    if not isinstance(mesh, Mesh):
+        raise ValueError(f"mesh must be a jax.sharding.Mesh, not a {type(mesh).__name__}.")
+    F = as_class(F)
+    spread = ShardedClass.spread(F.members if isinstance(F, ShardedClass) else F, mesh)
+    return dataclasses.replace(spread, size=len(F))
+
+
+def as_stack(name: str, tables: Any, shape: tuple[int, int] | None = None) -> Any:
+    """`as_tables`, which also recognises a stack that is spread over devices."""
+    if isinstance(tables, ShardedClass):
+        as_tables(name, tables.members, shape)
+        return tables
+    tables = as_tables(name, tables, shape)
+    if isinstance(tables, jax.Array) and tables.ndim == 3:
+        sharding = tables.sharding if is_concrete(tables) else jax.typeof(tables).sharding
+        if isinstance(sharding, NamedSharding) and any(sharding.spec):
+            if not is_concrete(tables):
+                raise ValueError(f"{name} is a traced array that is sharded; pass jfqi.shard({name}, mesh) into jit.")
+            return ShardedClass.spread(tables, sharding.mesh)  # type: ignore[arg-type]
+    return tables
+
+
 def as_class(F: Array, shape: tuple[int, int] | None = None) -> Array:
-    F = as_tables("F", F)
+    F = as_stack("F", F)
     if F.ndim != 3 or 0 in F.shape[1:]:
-        empty = "The class is empty. " if F.size == 0 else ""
+        empty = "The class is empty. " if 0 in F.shape else ""
         raise ValueError(f"{empty}F has shape {F.shape}, but must be a stack of tables, [N, S, A].")
     if len(F) == 0:
         raise ValueError("The class is empty: F needs at least one member.")
     if len(F) > MAX_MEMBERS:
         raise ValueError(f"The class has {len(F):,} members, over the limit of {MAX_MEMBERS:,}.")
-    return as_tables("F", F, shape)
+    return as_stack("F", F, shape)
 
 
 def require_answer(result: Array, allowed: Array, **inputs: Array) -> None:
@@ -50,6 +84,9 @@ def require_answer(result: Array, allowed: Array, **inputs: Array) -> None:
     if not is_concrete(result) or np.isfinite(np.asarray(result)).all():
         return
     for name, tables in inputs.items():
+        tables = tables.members if isinstance(tables, ShardedClass) else tables
+        if not getattr(tables, "is_fully_addressable", True):
+            raise ValueError(f"{' or '.join(inputs)} holds a value that is not finite, or whose square overflows.")
         stack = tables.reshape(-1, *tables.shape[-2:])
         step = max(2**22 // allowed.size, 1)
         for start in range(0, len(stack), step):

@@ -1,18 +1,17 @@
 """Is a class closed under the Bellman backup, and if not, by how much does it miss?"""
 
 import dataclasses
-from functools import partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 
-from jfqi._base.loops import branch, map_blocks, take
-from jfqi._base.precision import EPS, Array, argmax, first_true, float64, namespace
+from jfqi._base.loops import branch, loop, map_blocks, take
+from jfqi._base.precision import EPS, Array, argmax, float64, namespace
 from jfqi._base.records import record
 from jfqi._kernel.classes import StructuredClass, as_class, require_answer
+from jfqi._kernel.parts import member, part_size, sweep
 from jfqi._kernel.problem import Problem
 from jfqi._kernel.search import Nearest, nearest
 from jfqi._kernel.tuning import Tuning, tune
@@ -60,11 +59,12 @@ def check_closure(F: Array, mdp: MDP, rho: Array = None, *, batch_size: int | No
     if isinstance(F, StructuredClass):
         return F.closure(mdp, rho)
     F = as_class(F, mdp.shape)
-    tuning = tune(len(F), len(F), mdp.shape, as_batch_size(batch_size))
+    tuning = tune(part_size(F), part_size(F), mdp.shape, as_batch_size(batch_size))
     problem = Problem.of_model(mdp, rho, screened=tuning.screened, variance=False)
     found = nearest(problem, F, None, tuning)
     require_answer(found.distance, mdp.allowed, F=F)
-    report, plausible = _summarise(problem, F, found)
+    report = _summarise(found)
+    plausible = _within_rounding(problem, member(F, report.worst), report.error)
 
     def verify() -> Array:
         everywhere = dataclasses.replace(problem, rho=as_rho(mdp, None)[0])
@@ -91,37 +91,55 @@ def _relative_rounding(problem: Problem, dtype: Any) -> float:
 
 
 @jax.jit
-def _summarise(problem: Problem, F: Array, found: Nearest) -> tuple[Closure, Array]:
+def _summarise(found: Nearest) -> Closure:
     valid = jnp.isfinite(found.distance).all()
     distance = jnp.where(valid, found.distance, jnp.nan)
-    worst = argmax(jnp.where(valid, distance, 0))
-    error, bellman = take(distance, worst), problem.bellman
-    size = jnp.abs(bellman.mean_reward).max() + jnp.abs(state_values(take(F, worst), bellman.allowed)).max()
-    plausible = jnp.sqrt(error) <= 2 * _relative_rounding(problem, F.dtype) * size + float(jnp.finfo(F.dtype).tiny)
-    worst = jnp.where(valid, worst, -1)
-    return Closure(plausible, error, jnp.where(valid, found.index, -1), distance, worst, worst), plausible
+    worst = jnp.where(valid, argmax(found.distance), -1)
+    error = jnp.where(valid, distance.max(), jnp.nan)
+    return Closure(np.False_, error, jnp.where(valid, found.index, -1), distance, worst, worst)
 
 
-@partial(jax.jit, static_argnums=4)
-def _find_missing(problem: Problem, F: Array, likely: Array, distance: Array, tuning: Tuning) -> Array:
+@jax.jit
+def _within_rounding(problem: Problem, target: Array, distance: Array) -> Array:
+    """A test that every closed class passes, and that spares most others a look at each pair."""
+    size = jnp.abs(problem.bellman.mean_reward).max() + jnp.abs(state_values(target, problem.bellman.allowed)).max()
+    return jnp.sqrt(distance) <= 2 * _relative_rounding(problem, target.dtype) * size + float(
+        jnp.finfo(target.dtype).tiny
+    )
+
+
+def _find_missing(problem: Problem, F: Any, likely: Array, distance: Array, tuning: Tuning) -> Array:
     """A member whose backup no member matches on every pair, or -1. `likely` `[N]` are tried first."""
-    rows = min(tuning.rows, len(F))
-
-    def band(targets: Array) -> tuple[Array, Array]:
-        values = state_values(targets, problem.bellman.allowed)
-        return problem.bellman.backup(values), rounding_allowance(problem, values, F.dtype)
-
-    def matches(tables: Array, backups: Array, allowance: Array) -> Array:
-        return (jnp.abs(problem.members(tables) - backups) <= allowance).all((1, 2))
-
-    doubtful = ~map_blocks(lambda block, index: matches(take(F, index), *band(block)), rows, F, likely)
+    matched = sweep(_likely_matches, jnp.logical_or, problem, F, None, likely, tuning)
+    xp = namespace(matched, distance)
 
     # The nearest member can fail on a pair of small values while another passes, so look through them all.
     def examine(carry: tuple[Array, Array]) -> tuple[Array, Array]:
-        doubtful, _ = carry
-        member = first_true(doubtful & (distance == jnp.where(doubtful, distance, 0).max()))
-        target = band(take(F, member)[None])
-        present = map_blocks(lambda block: matches(block, *target), rows, F).any()
-        return doubtful.at[member].set(False), jnp.where(present, -1, member)
+        target, doubts = _gravest(carry[0])
+        present = sweep(_any_matches, jnp.logical_or, problem, F, member(F, target), None, tuning)
+        return xp.asarray(doubts), xp.where(xp.asarray(present)[0], -1, target)
 
-    return lax.while_loop(lambda carry: carry[0].any() & (carry[1] < 0), examine, (doubtful, np.int32(-1)))[1]
+    doubts = xp.where(xp.asarray(matched), -1, xp.asarray(distance))
+    return loop(lambda carry: (carry[0] >= 0).any() & (carry[1] < 0), examine, (doubts, np.int32(-1)))[1]
+
+
+@jax.jit
+def _gravest(doubts: Array) -> tuple[Array, Array]:
+    target = argmax(doubts)
+    return target, doubts.at[target].set(-1)
+
+
+def _matches(problem: Problem, tables: Array, values: Array) -> Array:
+    gap = jnp.abs(problem.members(tables) - problem.bellman.backup(values))
+    return (gap <= rounding_allowance(problem, values, tables.dtype)).all((1, 2))
+
+
+def _likely_matches(problem: Problem, F: Array, offset: Array, values: Array, likely: Array, tuning: Tuning) -> Array:
+    def on_block(values: Array, place: Array) -> Array:
+        return _matches(problem, take(F, jnp.clip(place, 0, len(F) - 1)), values)
+
+    return map_blocks(on_block, tuning.rows, values, likely - offset)
+
+
+def _any_matches(problem: Problem, F: Array, _: Array, values: Array, __: None, tuning: Tuning) -> Array:
+    return map_blocks(lambda block: _matches(problem, block, values), tuning.rows, F).any(keepdims=True)

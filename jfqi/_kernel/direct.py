@@ -21,22 +21,23 @@ def distances(problem: Problem, F: Array, backup: Array, rows: int) -> Array:
     return map_blocks(on_block, rows, F)
 
 
-def for_each_target(keep: Callable[[Array, Array], Any], problem: Problem, F: Array, values: Array, rows: int) -> Any:
-    """Stacks `keep(distances [N], variance)` over the state values `[M, S]`."""
+def for_each_target(keep: Callable[[Array, Array], Any], problem: Problem, values: Array, at_once: int) -> Any:
+    """Stacks `keep(backup [S, A], variance)` over the state values `[M, S]`."""
 
     def one(v: Array) -> Any:
         variance = Variance.around(problem, v)
         if variance is None:
-            return keep(distances(problem, F, problem.bellman.backup(v), rows), jnp.zeros(()))
-        return keep(distances(problem, F, variance.centre_backup, rows), variance.constant)
+            return keep(problem.bellman.backup(v), jnp.zeros(()))
+        return keep(variance.centre_backup, variance.constant)
 
     if len(values) == 1:
         return jax.tree.map(lambda result: result[None], one(values[0]))
-    return map_blocks(jax.vmap(one), max(rows // len(F), 1), values) if rows > len(F) else lax.map(one, values)
+    return map_blocks(jax.vmap(one), at_once, values) if at_once > 1 else lax.map(one, values)
 
 
-def least(problem: Problem, F: Array, distance: Array) -> tuple[Array, Array]:
-    """The member with the least of the distances `[N]`, and that distance; NaN unless all are finite."""
+def least(problem: Problem, F: Array, backup: Array, rows: int) -> tuple[Array, Array]:
+    """The member nearest to `backup`, and its distance; NaN unless all are finite."""
+    distance = distances(problem, F, backup, rows)
     best, smallest = argmin(distance), distance.min()
     # A product may sum equal rows in different orders, so look for an earlier twin among the near ties.
     near = distance <= smallest * (1 + 2 * EPS * problem.rho.size)
@@ -47,4 +48,6 @@ def least(problem: Problem, F: Array, distance: Array) -> tuple[Array, Array]:
         return (member < best) & ((this != winner) & (problem.rho > 0)).any()
 
     twin = lax.while_loop(is_stranger, lambda member: first_true(near & (members > member)), first_true(near))
-    return twin, jnp.where(jnp.isfinite(distance).all(), smallest, jnp.nan)
+    # Measured alone, twins in different parts of a class get the very same distance.
+    alone = distances(problem, take(F, jnp.minimum(twin, len(F) - 1))[None], backup, 1)[0]
+    return twin, jnp.where(jnp.isfinite(distance).all(), alone, jnp.nan)

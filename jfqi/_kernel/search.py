@@ -1,6 +1,5 @@
-"""The one operation behind the updates and the closure check, on one device."""
+"""The one operation behind the updates and the closure check."""
 
-from functools import partial
 from typing import Any
 
 import jax
@@ -12,12 +11,12 @@ from jfqi._base.loops import map_blocks, overwrite, take, window
 from jfqi._base.precision import Array, dot
 from jfqi._base.records import record
 from jfqi._kernel import direct
+from jfqi._kernel.parts import sweep
 from jfqi._kernel.prepare import centre_of, compact, distinct, fingerprint_weights, prepare, spread_sample
 from jfqi._kernel.problem import Problem, Variance
 from jfqi._kernel.screen import build_screen, coarse_floors
-from jfqi._kernel.settle import settle
+from jfqi._kernel.settle import closer, settle
 from jfqi._kernel.tuning import Tuning
-from jfqi._model.bellman import all_finite, state_values
 
 
 @record
@@ -29,34 +28,25 @@ class Nearest:
     variance: Array
 
 
-def target_values(problem: Problem, targets: Array, rows: int, check: bool = True) -> Array:
-    """The state values `[M, S]` of targets `[M, S, A]`; with `check`, NaN for a target that is not finite."""
-    allowed = problem.bellman.allowed
-
-    def on_block(block: Array) -> Array:
-        values = state_values(block, allowed)
-        return jnp.where(all_finite(block, allowed)[:, None], values, np.nan) if check else values
-
-    return map_blocks(on_block, rows, targets)
+def nearest(problem: Problem, F: Any, targets: Any, tuning: Tuning) -> Nearest:
+    """For each target, `[S, A]` or `[M, S, A]`, the member nearest to its backup under ρ. None stands for F."""
+    return sweep(_search, _nearer, problem, F, targets, None, tuning)
 
 
-@partial(jax.jit, static_argnums=3)
-def nearest(problem: Problem, F: Array, targets: Array, tuning: Tuning) -> Nearest:
-    """`search` for the tables `targets`, `[S, A]` or `[M, S, A]`; None stands for F itself."""
-    stack = F if targets is None else targets.reshape(-1, *F.shape[1:])
-    return search(problem, F, target_values(problem, stack, tuning.rows, targets is not None), tuning)
+def _nearer(one: Nearest, other: Nearest) -> Nearest:
+    return Nearest(*closer((one.index, one.distance), (other.index, other.distance)), one.variance)
 
 
-def search(problem: Problem, F: Array, values: Array, tuning: Tuning) -> Nearest:
-    """For each of the state values `[M, S]`, the member of F nearest to its backup under ρ."""
+def _search(problem: Problem, F: Array, offset: Array, values: Array, _: None, tuning: Tuning) -> Nearest:
+    def keep(backup: Array, variance: Array) -> Nearest:
+        return Nearest(*direct.least(problem, F, backup, tuning.rows), variance)
+
     if tuning.screened:
-        return _screened(problem, F, values, tuning)
-
-    def keep(distance: Array, variance: Array) -> Nearest:
-        return Nearest(*direct.least(problem, F, distance), variance)
-
-    found = direct.for_each_target(keep, problem, F, values, tuning.rows)
-    return Nearest(found.index, jnp.where(jnp.isfinite(values).all(1), found.distance, jnp.nan), found.variance)
+        found = _screened(problem, F, values, tuning)
+    else:
+        found = direct.for_each_target(keep, problem, values, tuning.rows // len(F))
+    distance = jnp.where(jnp.isfinite(values).all(1), found.distance, jnp.nan)
+    return Nearest(found.index + offset, distance, found.variance)
 
 
 def _screened(problem: Problem, F: Array, values: Array, tuning: Tuning) -> Nearest:
@@ -95,5 +85,4 @@ def _screened(problem: Problem, F: Array, values: Array, tuning: Tuning) -> Near
     empty = Nearest(jnp.zeros_like(queue), jnp.full(len(queue), jnp.nan), jnp.zeros(len(queue)))
     found = lax.fori_loop(np.int32(0), jnp.where(usable, (total + block - 1) // block, 0), search_block, empty)
     place = jnp.zeros(M, jnp.int32).at[order].set(jnp.cumsum(fresh, dtype=jnp.int32) - 1)
-    found = jax.tree.map(lambda column: take(column, place), found)
-    return Nearest(found.index, jnp.where(finite, found.distance, jnp.nan), found.variance)
+    return jax.tree.map(lambda column: take(column, place), found)

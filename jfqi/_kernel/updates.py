@@ -11,11 +11,12 @@ from jfqi._base.checks import as_count
 from jfqi._base.precision import Array, float64
 from jfqi._base.records import record
 from jfqi._kernel import direct
-from jfqi._kernel.classes import StructuredClass, as_class, require_answer
+from jfqi._kernel.classes import StructuredClass, as_class, as_stack, require_answer
+from jfqi._kernel.parts import ShardedClass, by_member, part_size, target_values
 from jfqi._kernel.problem import Problem
-from jfqi._kernel.search import Nearest, nearest, target_values
+from jfqi._kernel.search import Nearest, nearest
 from jfqi._kernel.tuning import tune
-from jfqi._model.bellman import as_tables, require_mdp
+from jfqi._model.bellman import require_mdp
 from jfqi._model.counts import Counts
 from jfqi._model.data import Dataset
 from jfqi._model.mdp import MDP
@@ -110,8 +111,8 @@ def _model_problem(mdp: MDP, rho: Array, shape: tuple[int, int], **options: bool
 
 
 def _as_targets(f_prev: Array, shape: tuple[int, int]) -> Array:
-    f_prev = as_tables("f_prev", f_prev, shape)
-    if f_prev.ndim > 3 or f_prev.size == 0:
+    f_prev = as_stack("f_prev", f_prev, shape)
+    if f_prev.ndim > 3 or 0 in f_prev.shape:
         raise ValueError(f"f_prev has shape {f_prev.shape}, but must be [S, A] or a non-empty [M, S, A].")
     return f_prev
 
@@ -129,15 +130,23 @@ def _loss(F: Array, f_prev: Array, pose: Callable[..., Problem]) -> Array:
             "Pass fewer targets at a time; the updates find each argmin without the matrix."
         )
     problem = pose(F.shape[1:])
-    losses = _losses(problem, F, f_prev, tune(len(F), 1, F.shape[1:]).rows)
+    targets = f_prev.members if isinstance(f_prev, ShardedClass) else f_prev
+    losses = by_member(_losses, F, (problem, targets))
+    if isinstance(f_prev, ShardedClass):
+        losses = losses[: len(f_prev)]
     require_answer(losses, problem.bellman.allowed, F=F, f_prev=f_prev)
     return losses
 
 
-@partial(jax.jit, static_argnums=3)
-def _losses(problem: Problem, F: Array, f_prev: Array, rows: int) -> Array:
-    values = target_values(problem, f_prev.reshape(-1, *F.shape[1:]), rows)
-    losses = direct.for_each_target(jnp.add, problem, F, values, rows)
+@jax.jit
+def _losses(shared: tuple[Problem, Array], F: Array) -> Array:
+    (problem, f_prev), rows = shared, tune(len(F), 1, F.shape[1:]).rows
+
+    def keep(backup: Array, variance: Array) -> Array:
+        return direct.distances(problem, F, backup, rows) + variance
+
+    values = target_values(problem, f_prev, rows)
+    losses = direct.for_each_target(keep, problem, values, rows // len(F))
     valid = jnp.isfinite(values).all(1) & jnp.isfinite(losses).all(1)
     return jnp.where(valid[:, None], losses, jnp.nan).reshape(*f_prev.shape[:-2], len(F))
 
@@ -152,7 +161,7 @@ def _update(F: Any, f_prev: Array, pose: Callable[..., Problem], batch_size: int
     whole_map = f_prev is F
     F = as_class(F)
     f_prev = F if whole_map else _as_targets(f_prev, F.shape[1:])
-    tuning = tune(len(F), len(f_prev) if f_prev.ndim == 3 else 1, F.shape[1:], as_batch_size(batch_size))
+    tuning = tune(part_size(F), part_size(f_prev), F.shape[1:], as_batch_size(batch_size))
     problem = pose(F.shape[1:], screened=tuning.screened)
     update = _as_update(nearest(problem, F, None if whole_map else f_prev, tuning), f_prev.ndim == 2)
     require_answer(update.loss, problem.bellman.allowed, F=F, f_prev=f_prev)
