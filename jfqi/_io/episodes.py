@@ -1,0 +1,189 @@
+"""Which rows follow each other, which row owns an action and a reward, and how each episode stops."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from jfqi._base.precision import Array
+from jfqi._io.labels import groups
+from jfqi._io.names import CLOCKS, OWNER, Parts, plain
+from jfqi._io.table import Table, distinct
+
+# How many rows below a state its action and its reward lie.
+ALIGNMENTS = {"same-row": (0, 0), "next-row": (1, 1), "reward-next-row": (0, 1)}
+
+
+class Order(NamedTuple):
+    """The table's rows in the order of time, episode by episode.
+
+    Attributes:
+        rows: Positions in the table, `[n]`.
+        starts: Whether each opens an episode, flags of endings aside.
+        gaps: Whether steps are missing just before each.
+        is_marked: Whether the table tells episodes apart.
+    """
+
+    rows: Array
+    starts: Array
+    gaps: Array
+    is_marked: bool
+
+
+class Moves(NamedTuple):
+    """One entry for each action taken, in the order of time.
+
+    Attributes:
+        state: The table's row that holds the state.
+        action: Likewise.
+        reward: Likewise.
+        next_state: Likewise; -1 if there is none.
+        done: Whether a flag calls the move an ending.
+        cut: Whether a flag calls it a cut, or the steps after it are missing.
+        last: Whether it closes its episode.
+    """
+
+    state: Array
+    action: Array
+    reward: Array
+    next_state: Array
+    done: Array
+    cut: Array
+    last: Array
+
+
+def in_time_order(table: Table, parts: Parts, linked: bool) -> Order:
+    """`linked` says that a row's next state is in the following row, so that the order must be right."""
+    if not parts.find("episode") and linked:
+        owners = [name for name in parts.free if OWNER.fullmatch(plain(name))]
+        parts.taken["episode"] = [name for name in owners if table.frame[name].n_unique() < len(table)]
+    rows, gaps = np.arange(len(table), dtype=np.int32), np.zeros(len(table), bool)
+    starts = table.flags(parts.find("first"))
+    is_marked = bool(parts.find("episode") or parts.find("first"))
+    episode = groups(table, parts.find("episode")) if parts.find("episode") else np.cumsum(starts, dtype=np.int32)
+    if (episode[1:] < episode[:-1]).any():
+        rows = np.argsort(episode, kind="stable")
+    time = _times(table, parts) if linked or is_marked else None
+    if time is not None:
+        name = parts.find("step")[0]
+        is_counter = plain(name) not in CLOCKS and (time[~np.isnan(time)] % 1 == 0).all()
+        # A row with no time, such as one that only closes an episode, keeps its place.
+        filled = time[rows][np.maximum.accumulate(np.where(np.isnan(time[rows]), 0, np.arange(len(rows))))]
+        opens = np.diff(episode[rows], prepend=-1) != 0
+        filled[opens & np.isnan(time[rows])] = -np.inf
+        if not is_marked and len(np.unique(time[~np.isnan(time)])) < np.count_nonzero(~np.isnan(time)):
+            previous = np.append(-np.inf, filled[:-1])
+            episode, is_marked = np.cumsum(time <= previous if is_counter else time < previous), True
+        elif ((filled[1:] < filled[:-1]) & ~opens[1:]).any():
+            rows = rows[np.lexsort((filled, episode[rows]))]
+        if linked and is_counter:
+            stride = np.where(np.diff(episode[rows]) == 0, np.diff(time[rows]), np.nan)
+            once = np.ones(len(table), bool)
+            once[rows[1:]] = stride != 0
+            mend = "its episode has this step twice. Name the columns that tell episodes apart with episode=NAMES"
+            table.require(once, name, mend)
+            gaps[1:] = stride > np.min(stride, where=stride > 0, initial=np.inf)
+    return Order(rows, starts[rows] | (np.diff(episode[rows], prepend=-1) != 0), gaps, is_marked)
+
+
+def _times(table: Table, parts: Parts) -> Array:
+    import polars as pl
+
+    if not parts.find("step"):
+        return None
+    name = parts.find("step")[0]
+    column = table.scalars(name)
+    if column.dtype == pl.String and column.str.contains(r"^\s*\d+[-/:.]\d+[-/:.]\d|^\s*\d+:\d").any():
+        cells, index = distinct(column)
+        text = cells.str.strip_chars()
+        moments = text.str.to_datetime(strict=False) if text.str.contains(r"^\d{4}-").any() else None
+        readable = np.zeros(len(cells), bool) if moments is None else moments.is_not_null().to_numpy()
+        mend = f"write dates as 2024-01-31, or keep the file's order of rows with ignore={name!r}"
+        table.require((readable | cells.is_null().to_numpy())[index], name, mend)
+        column = column if moments is None else moments.gather(index)
+    if column.dtype.is_temporal():
+        return column.to_physical().rank("dense").cast(pl.Float64).to_numpy() + 0.5
+    return table.numbers(name)
+
+
+def of_transitions(table: Table, parts: Parts, order: Order) -> Moves:
+    """Each row is a whole move."""
+    done, cut, last = (table.flags(parts.find(part))[order.rows] for part in ("done", "truncated", "last"))
+    last |= done | cut | np.append(order.starts[1:], order.is_marked)
+    return Moves(order.rows, order.rows, order.rows, order.rows, done, cut, last)
+
+
+def of_steps(
+    table: Table, parts: Parts, order: Order, idle: Array, reward: Array, alignment: str | None
+) -> tuple[Moves, str]:
+    """Each row is a state, and the next row of its episode is the next state. `idle` rows have no action."""
+    rows = order.rows
+    done, cut, last = (table.flags(parts.find(part), idle)[rows] for part in ("done", "truncated", "last"))
+    idle, reward = idle[rows], reward[rows]
+    action_lag = ALIGNMENTS[alignment][0] if alignment else int(idle[0] and np.isnan(reward[0]))
+    stops = done | cut | last
+    if not action_lag:
+        # A row with no action holds the final state of the episode above it, even after a flag.
+        stops = (stops & ~np.append(idle[1:], False)) | (idle & (stops | (not order.is_marked)))
+    starts = order.starts | np.append(True, stops[:-1]) | (idle & bool(action_lag) & (not order.is_marked))
+    ends = np.append(starts[1:], True)
+    alignment = alignment or _alignment(table, idle, reward, starts, ends)
+    action_lag, reward_lag = ALIGNMENTS[alignment]
+
+    fine = np.ones(len(rows), bool)
+    fine[rows] = ~idle | (starts if action_lag else ends)
+    table.require(fine, parts.need("action")[0], "each step needs an action")
+    if not reward_lag:
+        fine[rows] = ~idle | (np.nan_to_num(reward) == 0)
+        table.require(fine, parts.need("reward")[0], f"no action on this row earns it. {_ALIGN}")
+
+    followed = ~ends & ~np.append(order.gaps[1:], False)
+    at = np.flatnonzero(followed if reward_lag else ~idle)
+    after = np.minimum(at + 1, len(rows) - 1)
+    closing = followed[at] & ends[after] & (idle[after] | bool(reward_lag))
+    gap = (~ends[at] & ~followed[at]) | (bool(reward_lag) & ~ends[after] & ~followed[after])
+    done, cut = (flag[at] | (closing & flag[after]) for flag in (done, cut))
+    next_state = np.where(followed[at], rows[after], -1)
+    state, action, paid = rows[at], rows[at + action_lag], rows[at + reward_lag]
+    return Moves(state, action, paid, next_state, done, cut | gap, ends[at] | closing | gap), alignment
+
+
+_ALIGN = (
+    "Say where a state's action and reward lie: alignment='same-row', alignment='next-row' or "
+    "alignment='reward-next-row'"
+)
+
+
+def _alignment(table: Table, idle: Array, reward: Array, starts: Array, ends: Array) -> str:
+    """Blanks at the edges of every episode show the layout."""
+    unpaid = np.isnan(reward)
+    if (idle & unpaid)[starts].all():
+        return "next-row"
+    if unpaid[starts].all() and idle[ends].all() and not unpaid[ends & ~starts].any():
+        return "reward-next-row"
+    padded = (np.nan_to_num(reward[starts]) == 0).all() and idle[ends].all() and not unpaid[ends].any()
+    if padded or idle[starts].all():
+        raise ValueError(f"{table.source}: the file does not show which row owns each reward. {_ALIGN}.")
+    return "same-row"
+
+
+def settle_ends(
+    source: str, moves: Moves, unexplained: Array, episode_ends: str | None, time_limit: int | None
+) -> Array:
+    """Which moves are endings, given the user's word on the episode ends that the file leaves `unexplained`."""
+    closing = np.flatnonzero(moves.last)
+    lengths = np.diff(closing, prepend=-1)
+    if time_limit is not None:
+        if not len(closing) or lengths.max() > time_limit:
+            longest = lengths.max() if len(closing) else len(moves.last)
+            raise ValueError(f"{source}: an episode has {longest:,} steps, more than time_limit={time_limit}.")
+        done = moves.done | unexplained
+        done[closing[lengths == time_limit]] = False
+        return done
+    if episode_ends is None and unexplained.any():
+        raise ValueError(
+            f"{source}: nothing says whether its {len(closing):,} episode(s) truly end or are cut short. Say "
+            f"episode_ends='terminal' or episode_ends='cut'; or time_limit={lengths.max()}, if only the "
+            f"{np.count_nonzero(lengths == lengths.max()):,} of that length were cut; or name a column of flags "
+            "with done=NAME."
+        )
+    return moves.done | (unexplained & (episode_ends == "terminal"))

@@ -1,0 +1,64 @@
+"""States that are vectors of numbers."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from jfqi._base.precision import Array
+from jfqi._io.files import FilePath, read_table
+from jfqi._io.names import Parts, plain
+from jfqi._io.table import Table
+
+_SAMPLE = 10_000
+
+
+def is_continuous(table: Table, name: str) -> bool:
+    """Whether a column holds fractions that seldom repeat, and so measures rather than names."""
+    import polars as pl
+
+    cells = table.frame[name].drop_nulls()
+    cells = cells.gather_every(len(cells) // _SAMPLE + 1).cast(pl.String).str.strip_chars()
+    fraction = r"\.\d*[1-9]|\de-\d"
+    numeric = cells.str.contains(r"^[\[(]?[-+\d\s.,eE]*[\])]?$|^NaN$").all()
+    if not numeric or 2 * cells.n_unique() <= len(cells):
+        return False
+    numbers = cells.cast(pl.Float64, strict=False)
+    if numbers.null_count() == 0:
+        return bool((numbers.fill_nan(0) % 1 != 0).any())
+    if cells.str.contains(r"^-?\d+,\d{3}").any():
+        raise ValueError(
+            f"{table.source}: column {name!r} may hold labels, or numbers with decimal commas. "
+            "Say states_are='labels' or states_are='features'."
+        )
+    return bool(cells.str.contains(r"^[\[(]").all() and cells.str.contains(fraction).any())
+
+
+def spread_vectors(table: Table, names: list[str]) -> tuple[Table, list[str]]:
+    """Like `Table.spread`, and also for vectors that were printed as text: "[0.1, 0.2]" or "[0.1 0.2]"."""
+    import polars as pl
+
+    printed = [
+        column.str.extract_all(r"[^\s,\[\]()]+")
+        for column in table.frame.select(pl.nth([table.frame.get_column_index(name) for name in names]))
+        if column.dtype == pl.String and column.drop_nulls().head(1).str.contains(r"^\s*[\[(]").any()
+    ]
+    return table.with_columns(printed).spread(names)
+
+
+def read_features(table: Table, names: list[str], needed: Array = True) -> Array:
+    """`[n, d]`, finite on the `needed` rows and 0 on the others. Float32 stays float32."""
+    import polars as pl
+
+    narrow = all(table.frame[name].dtype == pl.Float32 for name in names)
+    features = np.empty((len(table), len(names)), np.float32 if narrow else np.float64)
+    for index, name in enumerate(names):
+        features[:, index] = np.where(needed, table.finite(name, needed), 0)
+    return features
+
+
+def read_states(path: FilePath, features: Sequence[str], encoding: str, decimal: str | None) -> Array:
+    """The states `[m, d]` of a file that has a log's `features` among its columns, in any order."""
+    table = read_table(path, {"state": features}, encoding, decimal)
+    stems = {plain(name.partition("[")[0]) for name in features} | {plain(name.partition(".")[0]) for name in features}
+    table, _ = spread_vectors(table, [name for name in table.frame.columns if plain(name) in stems])
+    return read_features(table, Parts(table.source, table.frame.columns, {"state": features}).need("state"))

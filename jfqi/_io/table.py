@@ -1,0 +1,184 @@
+"""Named columns that know where each cell came from, read as numbers or as flags."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from jfqi._base.precision import Array
+from jfqi._io.names import USUAL, plain
+
+if TYPE_CHECKING:
+    import polars as pl
+
+MISSING = ["", "na", "n/a", "#n/a", "nan", "null", "none", "<na>"]
+_FLAGS = dict.fromkeys(["true", "t", "yes", "y"], "1") | dict.fromkeys(["false", "f", "no", "n"], "0")
+
+
+@dataclasses.dataclass(frozen=True)
+class Table:
+    """The rows of a file or a frame.
+
+    Attributes:
+        source: What messages call it.
+        frame: The cells. Those of a text file are text.
+        lines: The line of the file on which each row starts; None where rows are just counted from 0.
+        decimal: The decimal mark of numbers that are written as text; None if they must tell.
+        separator: Of a text file's fields.
+        unread: Why each entry of an archive that is no column was left out.
+    """
+
+    source: str
+    frame: pl.DataFrame
+    lines: Array = None
+    decimal: str | None = None
+    separator: str | None = None
+    unread: Mapping[str, str] = dataclasses.field(default_factory=dict)
+
+    def __len__(self) -> int:
+        return self.frame.height
+
+    def place(self, *rows: int) -> str:
+        numbers = [str(row if self.lines is None else self.lines[row]) for row in rows[:5]]
+        unit = ("row" if self.lines is None else "line") + "s" * (len(rows) > 1)
+        return f"{unit} {', '.join(numbers)}{', …' * (len(rows) > 5)}"
+
+    def require(self, holds: Array, column: str, mend: str) -> None:
+        """Refuses the first cell of a column at which `holds` fails."""
+        if not holds.all():
+            row = int(np.argmin(holds))
+            cell = self.frame[column][row]
+            shown = "the cell is blank" if cell is None or not str(cell).strip() else f"found {str(cell)[:60]!r}"
+            raise ValueError(f"{self.source}: {self.place(row)}, column {column!r}: {shown}; {mend}.")
+
+    def with_columns(self, columns: list[pl.Series]) -> Table:
+        return dataclasses.replace(self, frame=self.frame.with_columns(columns))
+
+    def spread(self, columns: list[str]) -> tuple[Table, list[str]]:
+        """Gives each entry of a column of vectors or of records a column of its own."""
+        import polars as pl
+
+        table, names = self, []
+        for name in columns:
+            column = self.frame[name]
+            if not column.dtype.is_nested():
+                names.append(name)
+                continue
+            if column.dtype == pl.Struct:
+                entries = [field.alias(f"{name}.{field.name}") for field in column.struct.unnest()]
+            else:
+                vectors = column.arr.to_list() if column.dtype == pl.Array else column
+                lengths = vectors.list.len().fill_null(0).to_numpy()
+                width = max(int(lengths[np.argmax(lengths > 0)]), 1)
+                self.require((lengths == width) | (lengths == 0), name, f"earlier rows have {width} entries")
+                entries = [vectors.list.get(k, null_on_oob=True).alias(f"{name}[{k}]") for k in range(width)]
+            table, inner = table.with_columns(entries).spread([entry.name for entry in entries])
+            names += inner
+        return table, names
+
+    def scalars(self, name: str) -> pl.Series:
+        """A column with one value in each row. Vectors of one entry count."""
+        table, names = self.spread([name])
+        if len(names) > 1:
+            raise ValueError(f"{self.source}: column {name!r} has {len(names)} values in each row, but needs one.")
+        return table.frame[names[0]]
+
+    def numbers(self, name: str) -> Array:
+        """A column in float64, with NaN for missing values."""
+        import polars as pl
+
+        column = self.scalars(name)
+        if column.dtype.is_numeric() or column.dtype in (pl.Boolean, pl.Null):
+            return column.cast(pl.Float64).to_numpy()
+        text = column.cast(pl.String)
+        values = text.cast(pl.Float64, strict=False)
+        if values.null_count() > text.null_count() or self.decimal == "," or self.separator == ";":
+            text = text.str.strip_chars().str.replace("−", "-", literal=True)
+            values = self._with_point(name, text).cast(pl.Float64, strict=False)
+            readable = values.is_not_null() | text.fill_null("").str.to_lowercase().is_in(MISSING)
+            mend = "it must be a plain number" + f", with {self.decimal!r} as its decimal mark" * bool(self.decimal)
+            self.require(readable.to_numpy(), name, mend)
+        return values.to_numpy()
+
+    def _with_point(self, name: str, text: pl.Series) -> pl.Series:
+        """Rewrites numbers with a decimal point and no mark between thousands."""
+
+        def matches(pattern: str) -> Array:
+            return text.str.contains(pattern).fill_null(False).to_numpy()
+
+        mend = "say which mark is the decimal one, with decimal='.' or decimal=','"
+        if self.decimal is None:
+            commas, points = matches(r"^[+-]?[\d.]*,[\d,.]+([eE][+-]?\d+)?$"), matches(r"^[+-]?\d*\.\d")
+            marked = commas if commas.any() else points & (self.separator == ";")
+            both_marks = commas.any() and (points | matches(r",.*[,.]")).any()
+            if both_marks or matches(r"^[+-]?[1-9]\d{0,2}[.,]\d{3}$")[marked].all():
+                self.require(~marked, name, mend)
+            return text.str.replace(",", ".", literal=True)
+        group = "." if self.decimal == "," else ","
+        grouped = text.str.contains(rf"^[+-]?[1-9]\d{{0,2}}([{group}\s]\d{{3}})+([{self.decimal}]\d*)?$")
+        # A stray mark becomes "?", which no number holds.
+        text = text.str.replace_all(rf"[{group}\s]", "").zip_with(grouped, text.str.replace(f"[{group}]", "?"))
+        return text.str.replace(",", ".", literal=True)
+
+    def finite(self, name: str, where: Array = True) -> Array:
+        values = self.numbers(name)
+        self.require(np.isfinite(values) | ~np.asarray(where), name, "it must be a finite number")
+        return values
+
+    def flags(self, names: list[str], may_be_blank: Array = False) -> Array:
+        """A column of truth values; all false if `names` is empty."""
+        import polars as pl
+
+        if not names:
+            return np.zeros(len(self), bool)
+        cells, index = distinct(self.scalars(names[0]))
+        text = cells.cast(pl.String).fill_null("").str.strip_chars().str.to_lowercase()
+        value = text.replace(_FLAGS).str.replace(r",0$", "").cast(pl.Float64, strict=False).to_numpy()
+        blank = text.is_in(MISSING).to_numpy()
+        # A column that only ever says "true" leaves the other rows blank.
+        excused = np.asarray(may_be_blank) | ((value == 1).any() and not (value == 0).any())
+        readable = np.isin(value, (0, 1))[index] | (blank[index] & excused)
+        self.require(readable, names[0], "a flag must be true, false, 1 or 0")
+        return (value == 1)[index]
+
+
+def distinct(column: pl.Series) -> tuple[pl.Series, Array]:
+    """The different cells of a column in the order of their first rows, and each row's place among them."""
+    import polars as pl
+
+    if column.dtype == pl.String:
+        codes = column.cast(pl.Categorical(pl.Categories.random())).to_physical()
+    else:
+        codes = column.cast(pl.UInt8).rank("dense") if column.dtype in (pl.Boolean, pl.Null) else column.rank("dense")
+    slot = (codes + 1).fill_null(0).to_numpy()
+    first = np.full(int(slot.max()) + 1, len(slot), np.int32)
+    np.minimum.at(first, slot, np.arange(len(slot), dtype=np.int32))
+    order = np.argsort(first)[: np.count_nonzero(first < len(slot))]
+    place = np.zeros(len(first), np.int32)
+    place[order] = np.arange(len(order))
+    return column.gather(first[order]), place[slot]
+
+
+def table_of_arrays(source: str, arrays: Mapping[str, Any], unread: Mapping[str, str] | None = None) -> Table:
+    """The arrays with one entry for each action, as columns. Observations of any shape become vectors."""
+    import polars as pl
+
+    arrays, unread = {name: np.asarray(array) for name, array in arrays.items()}, dict(unread or {})
+    lengths = {name: len(array) for name, array in arrays.items() if array.ndim}
+    acting = [length for name, length in lengths.items() if any(plain(name) in tier for tier in USUAL["action"])]
+    rows = acting[0] if acting else max(lengths.values(), default=0)
+    columns = []
+    for name, array in arrays.items():
+        if lengths.get(name) != rows:
+            unread[name] = f"has shape {array.shape}, not one entry for each of the {rows:,} steps"
+        elif array.dtype.kind not in "biufUS":
+            unread[name] = f"holds values of type {array.dtype}"
+        else:
+            text = array.dtype.kind == "S"
+            array = np.strings.decode(array, "utf-8") if text else array.astype(array.dtype.newbyteorder("="))
+            array = array.astype(np.float64) if array.dtype in (np.float16, np.longdouble) else array
+            columns.append(pl.Series(name, array.reshape(rows, -1) if array.ndim > 1 and rows else array.ravel()))
+    return Table(source, pl.DataFrame(columns), unread=unread)
