@@ -1,0 +1,1 @@
+"""Monte Carlo, TD(0) and Q-learning on tables."""
