@@ -38,8 +38,11 @@ class Moves(NamedTuple):
         reward: Likewise.
         next_state: Likewise; -1 if there is none.
         done: Whether a flag calls the move an ending.
-        cut: Whether a flag calls it a cut, or the steps after it are missing.
+        cut: Whether a flag calls it a cut.
         last: Whether it closes its episode.
+        alignment: None if each row is a transition.
+        is_marked: Whether a column tells episodes apart.
+        has_gaps: Whether step numbers show that some rows are missing.
     """
 
     state: Array
@@ -49,14 +52,27 @@ class Moves(NamedTuple):
     done: Array
     cut: Array
     last: Array
+    alignment: str | None
+    is_marked: bool
+    has_gaps: bool
 
 
-def in_time_order(table: Table, parts: Parts, linked: bool) -> Order:
+def read_moves(table: Table, parts: Parts, idle: Array, reward: Array, alignment: str | None) -> Moves:
+    """`idle` marks the rows with no action, and `reward` is NaN where it is blank."""
+    linked = not parts.states()[1]
+    if alignment and not linked:
+        raise ValueError(f"{table.source}: alignment is for steps, but each row here has its own next state.")
+    order = _in_time_order(table, parts, linked)
+    return _of_steps(table, parts, order, idle, reward, alignment) if linked else _of_transitions(table, parts, order)
+
+
+def _in_time_order(table: Table, parts: Parts, linked: bool) -> Order:
     """`linked` says that a row's next state is in the following row, so that the order must be right."""
     if not parts.find("episode") and linked:
         owners = [name for name in parts.free if OWNER.fullmatch(plain(name))]
         parts.taken["episode"] = [name for name in owners if table.frame[name].n_unique() < len(table)]
-    rows, gaps = np.arange(len(table), dtype=np.int32), np.zeros(len(table), bool)
+    rows: Array = np.arange(len(table), dtype=np.int32)
+    gaps = np.zeros(len(table), bool)
     starts = table.flags(parts.find("first"))
     is_marked = bool(parts.find("episode") or parts.find("first"))
     episode = groups(table, parts.find("episode")) if parts.find("episode") else np.cumsum(starts, dtype=np.int32)
@@ -105,17 +121,15 @@ def _times(table: Table, parts: Parts) -> Array:
     return table.numbers(name)
 
 
-def of_transitions(table: Table, parts: Parts, order: Order) -> Moves:
+def _of_transitions(table: Table, parts: Parts, order: Order) -> Moves:
     """Each row is a whole move."""
     done, cut, last = (table.flags(parts.find(part))[order.rows] for part in ("done", "truncated", "last"))
     last |= done | cut | np.append(order.starts[1:], order.is_marked)
-    return Moves(order.rows, order.rows, order.rows, order.rows, done, cut, last)
+    return Moves(order.rows, order.rows, order.rows, order.rows, done, cut, last, None, order.is_marked, False)
 
 
-def of_steps(
-    table: Table, parts: Parts, order: Order, idle: Array, reward: Array, alignment: str | None
-) -> tuple[Moves, str]:
-    """Each row is a state, and the next row of its episode is the next state. `idle` rows have no action."""
+def _of_steps(table: Table, parts: Parts, order: Order, idle: Array, reward: Array, alignment: str | None) -> Moves:
+    """Each row is a state, and the next row of its episode is the next state."""
     rows = order.rows
     done, cut, last = (table.flags(parts.find(part), idle)[rows] for part in ("done", "truncated", "last"))
     idle, reward = idle[rows], reward[rows]
@@ -137,14 +151,19 @@ def of_steps(
         table.require(fine, parts.need("reward")[0], f"no action on this row earns it. {_ALIGN}")
 
     followed = ~ends & ~np.append(order.gaps[1:], False)
+    if reward_lag and order.gaps.any():
+        fine[rows] = ~order.gaps
+        table.require(fine, parts.need("step")[0], "the step before it is missing, so its reward belongs to no state")
     at = np.flatnonzero(followed if reward_lag else ~idle)
+    if not len(at):
+        raise ValueError(f"{table.source} has no transition: no state is followed by an action and a reward.")
     after = np.minimum(at + 1, len(rows) - 1)
     closing = followed[at] & ends[after] & (idle[after] | bool(reward_lag))
-    gap = (~ends[at] & ~followed[at]) | (bool(reward_lag) & ~ends[after] & ~followed[after])
     done, cut = (flag[at] | (closing & flag[after]) for flag in (done, cut))
     next_state = np.where(followed[at], rows[after], -1)
     state, action, paid = rows[at], rows[at + action_lag], rows[at + reward_lag]
-    return Moves(state, action, paid, next_state, done, cut | gap, ends[at] | closing | gap), alignment
+    last = np.diff(np.cumsum(starts)[at], append=-1) != 0
+    return Moves(state, action, paid, next_state, done, cut, last, alignment, order.is_marked, order.gaps.any())
 
 
 _ALIGN = (
@@ -164,26 +183,3 @@ def _alignment(table: Table, idle: Array, reward: Array, starts: Array, ends: Ar
     if padded or idle[starts].all():
         raise ValueError(f"{table.source}: the file does not show which row owns each reward. {_ALIGN}.")
     return "same-row"
-
-
-def settle_ends(
-    source: str, moves: Moves, unexplained: Array, episode_ends: str | None, time_limit: int | None
-) -> Array:
-    """Which moves are endings, given the user's word on the episode ends that the file leaves `unexplained`."""
-    closing = np.flatnonzero(moves.last)
-    lengths = np.diff(closing, prepend=-1)
-    if time_limit is not None:
-        if not len(closing) or lengths.max() > time_limit:
-            longest = lengths.max() if len(closing) else len(moves.last)
-            raise ValueError(f"{source}: an episode has {longest:,} steps, more than time_limit={time_limit}.")
-        done = moves.done | unexplained
-        done[closing[lengths == time_limit]] = False
-        return done
-    if episode_ends is None and unexplained.any():
-        raise ValueError(
-            f"{source}: nothing says whether its {len(closing):,} episode(s) truly end or are cut short. Say "
-            f"episode_ends='terminal' or episode_ends='cut'; or time_limit={lengths.max()}, if only the "
-            f"{np.count_nonzero(lengths == lengths.max()):,} of that length were cut; or name a column of flags "
-            "with done=NAME."
-        )
-    return moves.done | (unexplained & (episode_ends == "terminal"))

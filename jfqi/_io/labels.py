@@ -114,7 +114,7 @@ def _refuse_look_alikes(table: Table, names: list[str], kept: pl.DataFrame, ids:
 
 def _join(entries: list[Coded]) -> Coded:
     parts = np.stack([np.concatenate(entry.ids) for entry in entries])
-    whole = (parts >= 0).all(0)
+    whole: Array = (parts >= 0).all(0)
     parts, ids = parts[:, whole], np.full(len(whole), -1, np.int32)
     first, joint = np.zeros(0, int), np.zeros(parts.shape[1], np.int64)
     for entry, part in zip(entries, parts, strict=True):

@@ -9,12 +9,12 @@ import numpy as np
 from jfqi._base.checks import as_count
 from jfqi._base.precision import Array
 from jfqi._base.records import record, static
-from jfqi._io import episodes
-from jfqi._io.episodes import Moves
-from jfqi._io.features import is_continuous, read_features, spread_vectors
+from jfqi._io.endings import settle_ends
+from jfqi._io.episodes import ALIGNMENTS, read_moves
 from jfqi._io.files import FilePath, read_table
 from jfqi._io.labels import encode
-from jfqi._io.names import Names, Parts, listed, plain, quoted
+from jfqi._io.names import Names, Parts, plain, quoted
+from jfqi._io.states import is_continuous, read_visited
 from jfqi._io.summary import Summary, summarise
 from jfqi._io.table import Table
 from jfqi._model.data import Dataset
@@ -79,101 +79,39 @@ def log_of(
 ) -> Log:
     _require_choice("states_are", states_are, ("labels", "features"))
     _require_choice("episode_ends", episode_ends, ("terminal", "cut"))
-    _require_choice("alignment", alignment, tuple(episodes.ALIGNMENTS))
+    _require_choice("alignment", alignment, tuple(ALIGNMENTS))
     if unknown := set(named) - set(COLUMNS):
         raise ValueError(f"There is no option {quoted(sorted(unknown))}; see help(jfqi.read_log).")
     if time_limit is not None and episode_ends is not None:
         raise ValueError("time_limit and episode_ends both say how episodes end; give one of them.")
     time_limit = None if time_limit is None else as_count("time_limit", time_limit)
 
-    named["ignore"] = [name for name in listed(named.get("ignore")) if name not in table.unread]
-    parts = Parts(table.source, table.frame.columns, named)
-    table, action_columns = table.spread(parts.need("action"))
-    reward_column = parts.need("reward")[0]
-    linked = not parts.states()[1]
-    if alignment and not linked:
-        raise ValueError(f"{table.source}: alignment is for steps, but each row here has its own next state.")
-    order = episodes.in_time_order(table, parts, linked)
-    action_labels, (action,) = encode(table, [action_columns], exact_labels, actions)
-    if len(action_labels) > _MOST_FRACTIONAL_ACTIONS and any(is_continuous(table, name) for name in action_columns):
-        raise ValueError(
-            f"{table.source}: the actions in {quoted(action_columns)} are continuous, with {len(action_labels):,} "
-            "different values. FQI needs a finite set of actions: round them to a few levels."
-        )
-    reward = table.numbers(reward_column)
-    if linked:
-        moves, alignment = episodes.of_steps(
-            table, parts, order, _idle(action, action_labels, reward), reward, alignment
-        )
-    else:
-        moves = episodes.of_transitions(table, parts, order)
+    parts = Parts(table.source, table.frame.columns, named, table.unread)
+    action_labels, action = _actions(table, parts, exact_labels, actions)
+    reward = table.numbers(parts.need("reward")[0])
+    moves = read_moves(table, parts, _idle(action, action_labels, reward), reward, alignment)
     _require_nothing_overlooked(table, parts, named, told=bool(episode_ends or time_limit))
-    table.require(~_marked(table, moves.action) | (action >= 0), action_columns[0], "each step needs an action")
-    table.require(~_marked(table, moves.reward) | np.isfinite(reward), reward_column, "it must be a finite number")
+    table.require(~table.mask(moves.action) | (action >= 0), parts.need("action")[0], "each step needs an action")
+    paid = ~table.mask(moves.reward) | np.isfinite(reward)
+    table.require(paid, parts.need("reward")[0], "it must be a finite number")
+    visited = read_visited(table, parts, moves, states_are, states, exact_labels)
+    ends = settle_ends(table, parts, moves, visited, episode_ends, time_limit)
 
-    table, columns, has_features = _state_columns(table, parts, states_are or ("labels" if states else None))
-    flagged = bool(parts.find("done"))
-    unexplained = moves.last & ~moves.done & ~moves.cut & (not flagged or episode_ends is not None)
-    reached_only = np.zeros(len(moves.state), bool)
-    if has_features:
-        state_labels: tuple[Any, ...] = ()
-        state, following = _features(table, columns, moves)
-        known = moves.next_state >= 0
-    else:
-        state_labels, ids = encode(table, columns, exact_labels, states)
-        table.require(
-            ids[0] >= 0 if not linked else (ids[0] >= 0) | ~_marked(table, moves.state),
-            columns[0][0],
-            "each step needs a state",
-        )
-        state, following = ids[0][moves.state], np.where(moves.next_state >= 0, ids[-1][moves.next_state], -1)
-        known = following >= 0
-        if not (flagged or linked or time_limit or episode_ends == "cut"):
-            acted_in = np.bincount(state, minlength=len(state_labels) + 1) > 0
-            reached_only = ~acted_in[following] & ~moves.cut
-        lost = ~known & ~moves.done & ~moves.cut & ~reached_only & ~(moves.last & (linked | unexplained))
-        table.require(~_marked(table, moves.next_state[lost]), columns[-1][0], "a step that goes on needs a next state")
-
-    if not (linked or order.is_marked):
-        chained = (state[1:] == following[:-1]).reshape(len(state) - 1, state[0].size).all(1)
-        stops = moves.last | reached_only
-        in_episodes = stops.any() and (chained | stops[:-1]).all()
-    else:
-        in_episodes = True
-    if time_limit and not in_episodes:
-        raise ValueError(f"{table.source}: time_limit needs episodes. Name their column with episode=NAME.")
-    done = reached_only | episodes.settle_ends(
-        table.source, moves, unexplained & ~reached_only, episode_ends, time_limit
-    )
-    last = moves.last | done
-    episode = np.cumsum(last, dtype=np.int32) - last if in_episodes else None
-    usable = known | done
+    usable = visited.has_next | ends.done
     if not usable.any():
         raise ValueError(f"{table.source} has no transition: no row has a next state or ends its episode.")
-
-    reward = reward[moves.reward]
+    action, reward = action[moves.action], reward[moves.reward]
     keep = slice(None) if usable.all() else usable
-    following = following if has_features else np.maximum(following, 0)
-    data = (state[keep], action[moves.action][keep], reward[keep], following[keep], done[keep])
-    shape = None if has_features else require_table_fits((len(state_labels), len(action_labels)))
+    following = visited.next_state if visited.features else np.maximum(visited.next_state, 0)
+    columns = (visited.state, action, reward, following, ends.done, ends.episode)
+    shape = (len(visited.labels), len(action_labels))
     return Log(
-        *data,
-        None if episode is None else episode[keep],
-        allowed=None if shape is None else np.ones(shape, bool),
-        states=state_labels,
+        *(None if column is None else column[keep] for column in columns),
+        allowed=None if visited.features else np.ones(require_table_fits(shape), bool),
+        states=visited.labels,
         actions=action_labels,
-        features=tuple(columns[0]) if has_features else (),
-        summary=summarise(
-            table,
-            parts,
-            data,
-            shape or (0, len(action_labels)),
-            features=len(columns[0]) * has_features,
-            alignment=alignment,
-            returns=None if episode is None else np.bincount(episode, reward),
-            unusable=moves.state[~usable],
-            assumed_ends=following[reached_only & known] if not has_features else (),
-        ),
+        features=visited.features,
+        summary=summarise(table, parts, moves, visited, ends, action, reward, len(action_labels)),
     )
 
 
@@ -182,42 +120,21 @@ def _require_choice(name: str, value: str | None, choices: tuple[str, ...]) -> N
         raise ValueError(f"{name} is {value!r}; it must be one of {quoted(choices)}.")
 
 
-def _marked(table: Table, rows: Array) -> Array:
-    mask = np.zeros(len(table) + 1, bool)
-    mask[rows] = True
-    return mask[:-1]
+def _actions(table: Table, parts: Parts, exact: bool, given: Iterable[Any] | None) -> tuple[tuple[Any, ...], Array]:
+    table, names = table.spread(parts.need("action"))
+    labels, (ids,) = encode(table, [names], exact, given)
+    if len(labels) > _MOST_FRACTIONAL_ACTIONS and any(is_continuous(table, name) for name in names):
+        raise ValueError(
+            f"{table.source}: the actions in {quoted(names)} are continuous, with {len(labels):,} different "
+            "values. FQI needs a finite set of actions: round them to a few levels."
+        )
+    return labels, ids
 
 
 def _idle(action: Array, labels: tuple[Any, ...], reward: Array) -> Array:
     """The rows with no action: blank ones, and those that say NA for the reward too."""
     absent = np.array([label in ("NA", "NaN", "nan") for label in labels] + [False])
     return (action < 0) | (absent[action] & np.isnan(reward))
-
-
-def _state_columns(table: Table, parts: Parts, states_are: str | None) -> tuple[Table, list[list[str]], bool]:
-    """The scalar columns of the state and of any next state, and whether they are features."""
-    columns = []
-    for names in filter(None, parts.states()):
-        table, spread = table.spread(names)
-        columns.append(spread)
-    several = len(columns[0]) > 1
-    has_features = states_are == "features" if states_are else several or is_continuous(table, columns[0][0])
-    for side, names in enumerate(columns if has_features else []):
-        table, columns[side] = spread_vectors(table, names)
-    if len(columns[0]) != len(columns[-1]):
-        raise ValueError(
-            f"{table.source}: a state has {len(columns[0])} entries, but a next state has {len(columns[-1])}."
-        )
-    return table, columns, has_features
-
-
-def _features(table: Table, columns: list[list[str]], moves: Moves) -> tuple[Array, Array]:
-    """The states and next states of the moves. After a flagged ending the next state may be blank."""
-    needed = _marked(table, moves.next_state[~moves.done])
-    if len(columns) == 1:
-        features = read_features(table, columns[0], needed | _marked(table, moves.state))
-        return features[moves.state], features[moves.next_state]
-    return read_features(table, columns[0])[moves.state], read_features(table, columns[1], needed)[moves.next_state]
 
 
 def _require_nothing_overlooked(table: Table, parts: Parts, named: Mapping[str, Names], told: bool) -> None:

@@ -11,7 +11,7 @@ from jfqi._base.precision import Array
 from jfqi._base.records import record, static
 from jfqi._io.files import FilePath, format_of, read_arrays, read_table
 from jfqi._io.labels import encode, positions
-from jfqi._io.names import Names, Parts, listed, plain, quoted
+from jfqi._io.names import Names, Parts, plain, quoted
 from jfqi._io.table import Table
 from jfqi._model.mdp import MDP, require_table_fits
 
@@ -86,8 +86,7 @@ def read_mdp(
     named: dict[str, Names] = {"state": state, "action": action, "next_state": next_state}
     named |= {"probability": probability, "reward": reward, "done": done, "ignore": ignore}
     table = read_table(path, named, encoding, decimal)
-    named["ignore"] = [name for name in listed(ignore) if name not in table.unread]
-    return _of_table(table, Parts(table.source, table.frame.columns, named), gamma, start, exact_labels)
+    return _of_table(table, Parts(table.source, table.frame.columns, named, table.unread), gamma, start, exact_labels)
 
 
 def _of_table(table: Table, parts: Parts, gamma: Array, start: Any, exact: bool) -> Model:

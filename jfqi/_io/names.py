@@ -66,8 +66,11 @@ def known(named: Mapping[str, Names]) -> set[str]:
 class Parts:
     """Hands out a table's columns, each to at most one part."""
 
-    def __init__(self, source: str, columns: Sequence[str], named: Mapping[str, Names]) -> None:
+    def __init__(
+        self, source: str, columns: Sequence[str], named: Mapping[str, Names], unread: Iterable[str] = ()
+    ) -> None:
         self.source, self.columns = source, list(columns)
+        named = {**named, "ignore": [name for name in listed(named.get("ignore")) if name not in unread]}
         self.taken = {part: [self._match(part, name) for name in listed(names)] for part, names in named.items()}
         for part, chosen in self.taken.items():
             if len(chosen) > 1 and part not in ("state", "next_state", "action", "episode", "ignore"):

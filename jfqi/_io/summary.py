@@ -1,12 +1,14 @@
 """An account of what a reader found in a log."""
 
 import dataclasses
-from typing import Any
 
 import numpy as np
 
 from jfqi._base.precision import Array
-from jfqi._io.names import Parts, quoted
+from jfqi._io.endings import Ends
+from jfqi._io.episodes import Moves
+from jfqi._io.names import USUAL, Parts, quoted
+from jfqi._io.states import Visited
 from jfqi._io.table import Table
 
 _ALIGNMENTS = {
@@ -83,39 +85,31 @@ class Summary:
 
 
 def summarise(
-    table: Table,
-    parts: Parts,
-    data: tuple[Array, ...],
-    shape: tuple[int, int],
-    *,
-    features: int,
-    alignment: str | None,
-    returns: Array,
-    unusable: Array,
-    assumed_ends: Any,
+    table: Table, parts: Parts, moves: Moves, visited: Visited, ends: Ends, action: Array, reward: Array, actions: int
 ) -> Summary:
-    state, action, _, next_state, done = data
-    untried, dead_ends = None, 0
-    if not features:
-        tried, reached = np.zeros(shape, bool), np.zeros(shape[0], bool)
-        tried[state, action] = reached[next_state[~done]] = True
+    usable, untried, dead_ends = visited.has_next | ends.done, None, 0
+    if visited.labels:
+        tried, reached = np.zeros((len(visited.labels), actions), bool), np.zeros(len(visited.labels), bool)
+        tried[visited.state[usable], action[usable]] = reached[visited.next_state[usable & ~ends.done]] = True
         acted_in = tried.any(1)
         untried, dead_ends = int((~tried[acted_in]).sum()), int((reached & ~acted_in).sum())
+    episodes = None if ends.episode is None else int(ends.episode[-1]) + 1
+    unusable = moves.state[~usable]
     return Summary(
         rows=len(table),
-        transitions=len(action),
-        episodes=None if returns is None else len(returns),
-        mean_return=None if returns is None else float(returns.mean()),
-        endings=int(done.sum()),
-        states=shape[0] or None,
-        features=features or None,
-        actions=shape[1],
+        transitions=int(usable.sum()),
+        episodes=episodes,
+        mean_return=episodes and float(reward.sum()) / episodes,
+        endings=int(ends.done.sum()),
+        states=len(visited.labels) or None,
+        features=len(visited.features) or None,
+        actions=actions,
         untried_pairs=untried,
-        assumed_terminal=len(np.unique(assumed_ends)),
+        assumed_terminal=len(np.unique(visited.next_state[ends.assumed & visited.has_next])),
         dead_ends=dead_ends,
         unusable_rows=len(unusable),
         unusable_at=table.place(*unusable[:6]) if len(unusable) else None,
-        alignment=alignment,
-        columns=tuple((part, tuple(names)) for part, names in parts.taken.items() if names and part != "ignore"),
+        alignment=moves.alignment,
+        columns=tuple((part, tuple(parts.taken[part])) for part in USUAL if parts.taken.get(part)),
         unused_columns=(*parts.unused, *parts.taken["ignore"], *table.unread),
     )

@@ -54,6 +54,12 @@ class Table:
             shown = "the cell is blank" if cell is None or not str(cell).strip() else f"found {str(cell)[:60]!r}"
             raise ValueError(f"{self.source}: {self.place(row)}, column {column!r}: {shown}; {mend}.")
 
+    def mask(self, rows: Array) -> Array:
+        """Flags for the given rows, among which -1 stands for none."""
+        mask = np.zeros(len(self) + 1, bool)
+        mask[rows] = True
+        return mask[:-1]
+
     def with_columns(self, columns: list[pl.Series]) -> Table:
         return dataclasses.replace(self, frame=self.frame.with_columns(columns))
 

@@ -1,15 +1,62 @@
-"""States that are vectors of numbers."""
+"""The states of a log: labels, or vectors of numbers."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from jfqi._base.precision import Array
+from jfqi._io.episodes import Moves
 from jfqi._io.files import FilePath, read_table
+from jfqi._io.labels import encode
 from jfqi._io.names import Parts, plain
 from jfqi._io.table import Table
 
 _SAMPLE = 10_000
+
+
+class Visited(NamedTuple):
+    """The states on both sides of each move.
+
+    Attributes:
+        state: Ids `[n]`, or features `[n, d]`.
+        next_state: Likewise. An id is -1 where the table gives none.
+        has_next: Whether the table gives one.
+        labels: Of the ids; empty for features.
+        features: Their names; empty for labels.
+    """
+
+    state: Array
+    next_state: Array
+    has_next: Array
+    labels: tuple[Any, ...] = ()
+    features: tuple[str, ...] = ()
+
+
+def read_visited(
+    table: Table, parts: Parts, moves: Moves, states_are: str | None, given: Iterable[Any] | None, exact: bool
+) -> Visited:
+    sides = [table.spread(names) for names in parts.states() if names]
+    spread, names = sides[0]
+    if states_are is None and given is None and (len(names) > 1 or is_continuous(spread, names[0])):
+        states_are = "features"
+    if states_are == "features":
+        sides = [spread_vectors(*side) for side in sides]
+    columns = [names for _, names in sides]
+    if len(columns[0]) != len(columns[-1]):
+        widths = f"a state has {len(columns[0])} entries, but a next state has {len(columns[-1])}"
+        raise ValueError(f"{table.source}: {widths}.")
+    table = table.with_columns([side.frame[name] for side, names in sides for name in names])
+
+    if states_are == "features":
+        goes_on = table.mask(moves.next_state[~moves.done])
+        state = read_features(table, columns[0], table.mask(moves.state) | (goes_on & (len(columns) == 1)))
+        following = state if len(columns) == 1 else read_features(table, columns[1], goes_on)
+        return Visited(state[moves.state], following[moves.next_state], moves.next_state >= 0, (), tuple(columns[0]))
+    labels, ids = encode(table, columns, exact, given)
+    table.require((ids[0] >= 0) | ~table.mask(moves.state), columns[0][0], "each step needs a state")
+    following = np.where(moves.next_state >= 0, ids[-1][moves.next_state], -1)
+    return Visited(ids[0][moves.state], following, following >= 0, labels)
 
 
 def is_continuous(table: Table, name: str) -> bool:
