@@ -1,12 +1,15 @@
 """Timing, memory and tables for all benchmarks."""
 
+import multiprocessing
 import resource
 import sys
 import time
+from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
 from typing import Any
 
 import jax
+import numpy as np
 
 QUICK = "--quick" in sys.argv
 """Small sizes, to check that a benchmark runs and that its answers are right. Its times mean nothing."""
@@ -39,6 +42,19 @@ def once(function):
 def peak_gigabytes():
     """The most memory that this process has held."""
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (1e9 if sys.platform == "darwin" else 1e6)
+
+
+def in_fresh_process(function, *arguments):
+    """So that peak memory and the first call belong to this job alone."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(function, *arguments).result()
+
+
+def product_rate():
+    """The best rate of a large float32 matrix product, by XLA or by NumPy's BLAS, in operations a second."""
+    left, right = np.ones((2, 3072, 3072), np.float32)
+    resident, product = jax.device_put((left, right)), jax.jit(jax.lax.dot)
+    return 2 * len(left) ** 3 / min(measure(lambda: product(*resident), 8).best, measure(lambda: left @ right).best)
 
 
 def table(title, *columns):

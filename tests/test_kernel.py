@@ -10,7 +10,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import jfqi
-from jfqi._kernel import updates
+from jfqi._base.precision import float64
+from jfqi._kernel import prepare, screen, updates
+from jfqi._kernel.problem import Problem
 from tests import oracles
 from tests.instances import balanced_log, cyc, random_mdp, trap
 
@@ -95,9 +97,9 @@ class UnderTheCallersJit(chex.TestCase):
 
 
 @pytest.mark.parametrize("kind", KINDS)
-def test_the_float16_screen_of_the_gpu_gives_the_same_answers(kind, monkeypatch):
+def test_the_bfloat16_screen_of_the_gpu_gives_the_same_answers(kind, monkeypatch):
     tune = updates.tune
-    monkeypatch.setattr(updates, "tune", lambda *args: dataclasses.replace(tune(*args), dtype="float16"))
+    monkeypatch.setattr(updates, "tune", lambda *args: dataclasses.replace(tune(*args), tensor_cores=True))
     mdp, _, data, F = hard_case(kind, np.float32)
     index = jfqi.empirical_update(F, F, data, mdp.gamma, batch_size=16).index
     assert_exact(index, oracles.losses(F, F, data, mdp.gamma), F, visited(data, (S, A)))
@@ -199,3 +201,25 @@ def test_a_large_value_does_not_hide_a_gap_at_a_small_one():
     mdp = jfqi.MDP.from_outcomes([0, 1], [0, 0], [0, 0], [1, 1], [1e8, 1], [True, True], gamma=0.9)
     assert not jfqi.check_closure(np.float32([[[1e8], [1.5]]]), mdp).closed
     assert jfqi.check_closure(np.float32([[[1e8], [1.5]], [[1e8 + 8], [1]]]), mdp).closed
+
+
+@pytest.mark.parametrize("tensor_cores", [False, True])
+def test_the_screen_never_claims_more_than_the_true_score(tensor_cores):
+    mdp, _, _, F = hard_case("close", np.float64)
+    tuning = dataclasses.replace(updates.tune(N, N, (S, A), 16), tensor_cores=tensor_cores)
+    values = oracles.values(F)
+    shift = values - values[1]
+
+    @float64
+    @jax.jit
+    def bounds(problem):
+        members = prepare.prepare(problem, F, values[1], tuning)
+        built = screen.build_screen(members, np.linalg.norm(shift, axis=1).max(), tuning)
+        return members, screen.coarse_floors(built, members, shift, tuning)
+
+    members, floors = bounds(Problem.of_model(mdp, None, screened=True))
+    scores = (members.bias[:, None] + members.slope[members.index] @ shift.T).reshape(-1, tuning.group, N).min(1)
+    filled = np.isfinite(scores[:, 0])
+    assert (floors[filled] <= scores[filled]).all()
+    # The zero function, far from the rest, must not blunt the bounds: few groups stay in doubt.
+    assert (floors <= scores.min(0)).sum(0).mean() < 1.2

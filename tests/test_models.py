@@ -1,3 +1,5 @@
+import itertools
+
 import gymnasium
 import jax
 import numpy as np
@@ -79,6 +81,28 @@ def test_loops_at_gamma_one():
             jfqi.solve(mdp)
     with pytest.raises(ValueError, match="unbounded"):
         jfqi.evaluate(one_state(1, 5), [0])
+
+
+@given(st.integers(0, 2**31))
+def test_gamma_one_matches_brute_force_over_policies(seed):
+    rng = np.random.default_rng(seed)
+    state, action, _ = np.indices((4, 2, 2)).reshape(3, -1)
+    done = rng.random(16) < 0.2
+    reward = np.where(done, rng.integers(-3, 4, 16), -1.0 * (rng.random(16) < 0.3))
+    mdp = MDP.from_outcomes(state, action, rng.integers(4, size=16), np.full(16, 0.5), reward, done, gamma=1)
+    P, R = oracles.dense(mdp)
+    totals = []
+    for policy in itertools.product(range(2), repeat=4):
+        step = np.block([[P[range(4), policy], R[range(4), policy][:, None]], [np.zeros((1, 4)), np.ones((1, 1))]])
+        total = np.linalg.matrix_power(step, 2**24)[:4, 4]
+        totals.append(np.where(total < -1e4, -np.inf, total))
+        np.testing.assert_allclose(jfqi.evaluate(mdp, policy).v, totals[-1], atol=1e-9)
+    best = np.max(totals, axis=0)
+    if np.isfinite(best).all():
+        np.testing.assert_allclose(jfqi.evaluate(mdp, jfqi.solve(mdp).policy).v, best, atol=1e-9)
+    else:
+        with pytest.raises(ValueError, match="unbounded"):
+            jfqi.solve(mdp)
 
 
 def test_values_are_right_where_stopping_on_the_span_is_not():

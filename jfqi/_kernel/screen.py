@@ -11,13 +11,15 @@ import numpy as np
 from jax import lax
 
 from jfqi._base.loops import overwrite, take, window
-from jfqi._base.precision import EPS, Array, dot, first_true
+from jfqi._base.precision import EPS, Array, first_true
 from jfqi._base.records import record
 from jfqi._kernel.prepare import Members
 from jfqi._kernel.tuning import Tuning
 
-# Operands are scaled to at most this: inside float16's range, and far from its underflow.
-_TOP = 2.0**14
+# Operands are scaled to at most 1, so an empty slot with this bias never wins.
+_EMPTY = 2.0**60
+_FLOAT32 = np.finfo(np.float32)
+_BFLOAT16_ROUNDING = 2.0**-8
 
 
 @record
@@ -25,7 +27,7 @@ class Screen:
     """The members in low precision. A product p stands for the score p × `unit` + `offset`.
 
     Attributes:
-        rows: `[slots, width]`, padded with zero columns.
+        rows: `[slots, width]`.
         reach: The largest ‖v‖ of any target.
     """
 
@@ -39,43 +41,57 @@ def _columns(vectors: Array, fixed: Array, scaled: Array) -> Array:
     return jnp.concatenate([vectors, fixed[..., None], scaled[..., None]], -1)
 
 
-def _narrow(rows: Array, tuning: Tuning) -> Array:
-    # Tensor cores want rows that are a multiple of 16 bytes.
-    padding = -rows.shape[1] % 8 if tuning.dtype == "float16" else 0
-    return jnp.pad((rows * _TOP).astype(tuning.dtype), ((0, 0), (0, padding)))
+def _narrow(rows: Array, tuning: Tuning, pieces: tuple[int, ...]) -> Array:
+    """Float32; or, for tensor cores, the leading (0) and trailing (1) bfloat16 pieces side by side.
+
+    With pieces (0, 0, 1) against (0, 1, 0), one product gives 16 good bits over float32's whole range.
+    """
+    rows = rows.astype(jnp.float32)
+    if not tuning.tensor_cores:
+        return rows
+    leading = lax.reduce_precision(rows, exponent_bits=8, mantissa_bits=7)
+    rows = jnp.concatenate([(leading, rows - leading)[piece] for piece in pieces], 1)
+    return jnp.pad(rows.astype(jnp.bfloat16), ((0, 0), (0, -rows.shape[1] % 8)))
+
+
+def _product_rounding(terms: int, tuning: Tuning) -> float:
+    """Bounds a screen product's error, relative to the sum of its terms' sizes, for any order of summation."""
+    eps = float(_FLOAT32.eps)
+    # Two trailing pieces are rounded and one product is left out. Tensor cores truncate as they add.
+    split = 3 * _BFLOAT16_ROUNDING**2 + 3 * terms * 2 * eps
+    rounding = 1.02 * float(np.expm1(eps + (split if tuning.tensor_cores else terms * eps / 2)))
+    return rounding / (1 - rounding) if rounding < 0.5 else 1e6
 
 
 def build_screen(members: Members, reach: Array, tuning: Tuning) -> Screen:
     terms = members.slope.shape[1] + 2
-    operand = np.finfo(tuning.dtype)
-    # Two rounded operands, then a float32 sum in any order, with room for tensor cores, which truncate.
-    per_term = float(np.finfo(np.float32).eps) * (0.5 if tuning.dtype == "float32" else 2)
-    rounding = 1.01 * float(np.expm1(float(operand.eps) + terms * per_term))
-    rounding = rounding / (1 - rounding) if rounding < 0.5 else 1e6
-    reach = jnp.where(reach > 0, reach, 1)
+    rounding, reach = _product_rounding(terms, tuning), jnp.where(reach > 0, reach, 1)
     lowest = members.bias - members.bias_error
-    base = lowest.min()
-    bias = (lowest - base) * max(1 - rounding, 0)
-    bias = jnp.where(jnp.isfinite(lowest), bias, jnp.inf)
+    filled, base = jnp.isfinite(lowest), lowest.min()
+    bias = jnp.where(filled, lowest - base, 0) * max(1 - rounding, 0)
     error = (members.slope_error * (1 + rounding) + rounding * members.norm) * reach
-    scale = jnp.where(jnp.isfinite(bias), bias + members.norm * reach + error, 0).max()
-    scale = jnp.where(scale > 0, scale, 1)
-    rows = _columns(take(members.slope, members.index) * (reach / scale), bias / scale, -error / scale)
-    underflow = 4 * terms * float(operand.tiny) / _TOP * scale
-    return Screen(_narrow(rows, tuning), reach, scale / _TOP**2, base - 4 * EPS * jnp.abs(base) - underflow)
+    unit = (bias + members.norm * reach + error).max()
+    unit = jnp.where(unit > 0, unit, 1)
+    slope = take(members.slope, members.index) * (reach / unit)
+    rows = _narrow(_columns(slope, jnp.where(filled, bias / unit, _EMPTY), -error / unit), tuning, (0, 0, 1))
+    underflow = 16 * terms * float(_FLOAT32.tiny) * unit
+    return Screen(rows, reach, unit, base - 4 * EPS * jnp.abs(base) - underflow)
 
 
 def coarse_floors(screen: Screen, members: Members, shift: Array, tuning: Tuning) -> Array:
     """Lower bounds `[groups, B]` for the targets v = `shift` `[B, S]`."""
     size = jnp.sqrt((shift * shift).sum(1))
-    targets = _narrow(_columns(shift / screen.reach, jnp.ones_like(size), size / screen.reach), tuning).T
+    targets = _narrow(_columns(shift / screen.reach, jnp.ones_like(size), size / screen.reach), tuning, (0, 1, 0)).T
     # By Cauchy-Schwarz a score is within ‖U‖‖v‖ of b, which can rule out whole tiles unseen.
     swing = members.bias_error + (members.norm + 2 * members.slope_error) * size.max()
     needed = (members.bias - swing).reshape(-1, tuning.tile).min(1) <= (members.bias + swing).min()
 
     def on_tile(start: Array, _: Array) -> Array:
         rows = window(screen.rows, start, tuning.tile)
-        return _group_minima(rows, targets, tuning, jnp.float32).astype(jnp.float64) * screen.unit + screen.offset
+        least = _group_minima(rows, targets, tuning).astype(jnp.float64)
+        if tuning.tensor_cores:
+            least -= 2 * _BFLOAT16_ROUNDING * jnp.abs(least)
+        return least * screen.unit + screen.offset
 
     unseen = jnp.full((len(members.bias) // tuning.group, len(size)), jnp.inf)
     return _update_tiles(on_tile, needed, unseen, tuning)
@@ -97,9 +113,13 @@ def fine_floors(
     return _update_tiles(on_tile, open_groups.reshape(-1, tuning.tile // tuning.group).any(1), floors, tuning)
 
 
-def _group_minima(rows: Array, targets: Array, tuning: Tuning, dtype: type | None = None) -> Array:
-    # With nothing between the product and the min, XLA fuses them and the scores stay in cache.
-    return dot(rows.reshape(-1, tuning.group, rows.shape[1]), targets, dtype=dtype).min(1)
+def _group_minima(rows: Array, targets: Array, tuning: Tuning) -> Array:
+    # On a CPU, XLA fuses the product with the min, and the scores stay in cache. On a GPU they pass through
+    # device memory, so they are summed in float32 but stored in bfloat16, which halves that traffic.
+    split = rows.dtype == jnp.bfloat16
+    precision = lax.DotAlgorithmPreset.BF16_BF16_F32 if split else lax.Precision.HIGHEST
+    groups = rows.reshape(-1, tuning.group, rows.shape[1])
+    return lax.dot_general(groups, targets, (((2,), (0,)), ((), ())), precision=precision).min(1)
 
 
 def _update_tiles(on_tile: Callable[[Array, Array], Array], needed: Array, floors: Array, tuning: Tuning) -> Array:

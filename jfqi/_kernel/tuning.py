@@ -22,7 +22,7 @@ class Tuning:
         targets: Targets in one matrix product; a multiple of `rows`.
         tile: Members in one matrix product.
         group: Members that share one minimum of the screen.
-        dtype: The screen's operands. Its sums are float32.
+        tensor_cores: Whether the screen multiplies bfloat16 pieces, or else float32.
         patience: Groups opened for a target before the screen is redone in float64.
     """
 
@@ -31,7 +31,7 @@ class Tuning:
     targets: int
     tile: int
     group: int
-    dtype: str
+    tensor_cores: bool
     patience: int
 
 
@@ -50,5 +50,10 @@ def tune(members: int, targets: int, shape: tuple[int, int], batch_size: int | N
     group = power_of_two(2 * math.sqrt(members / shape[0]), 4, 256)
     tile = power_of_two(members / 4, group, 8192 if on_cpu else 2**15)
     block = rows * max(min(512 if on_cpu else 4096, power_of_two(2 * targets - 1)) // rows, 1)
-    # Float16 has TF32's eleven significant bits at twice its rate on tensor cores.
-    return Tuning(screened, rows, block, tile, group, *(("float32", 3) if on_cpu else ("float16", 12)))
+    return Tuning(screened, rows, block, tile, group, _has_tensor_cores(), patience=3 if on_cpu else 8)
+
+
+def _has_tensor_cores() -> bool:
+    """Bfloat16 products came to NVIDIA's cards with compute capability 8."""
+    device = jax.local_devices()[0]
+    return "NVIDIA" in device.device_kind and float(getattr(device, "compute_capability", 0)) >= 8
