@@ -41,6 +41,7 @@ CASES = {
     "gamma is -0.1": lambda: jfqi.empirical_loss(F, F, LOG, -0.1),
     "iterations must be": lambda: jfqi.fqi(F, LOG, 0.9, 2.5),
     "rho sums to 2": lambda: jfqi.sample(jax.random.key(0), MODEL, 5, np.ones((2, 1))),
+    "random key": lambda: jfqi.sample(0, MODEL, 5),
     "feature vectors": lambda: jfqi.fqi(F, Dataset([[0.5]], [0], [0], [[0.5]]), 0.9, 1),
     r"policy\[1\] is 1": lambda: jfqi.evaluate(MODEL, [0, 1]),
     "state 0 sum to 0.5": lambda: jfqi.evaluate(MODEL, [[0.5], [1]]),

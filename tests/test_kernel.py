@@ -115,7 +115,7 @@ def test_any_scale_and_discount_with_barred_actions(seed, scale, gamma):
     np.testing.assert_array_equal(update.index, oracles.losses(F, F[:20], data, gamma).argmin(1))
 
 
-@pytest.mark.parametrize("batch_size", [None, 3, 16])
+@pytest.mark.parametrize("batch_size", [None, 3, 10**9])
 def test_members_at_equal_distances_tie_to_the_lowest_index(batch_size):
     corners = np.indices((2,) * 6).reshape(6, -1).T.reshape(-1, 3, 2).astype(np.float32)
     F = np.random.default_rng(0).permutation(corners)

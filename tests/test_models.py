@@ -1,4 +1,5 @@
 import itertools
+import pickle
 
 import gymnasium
 import jax
@@ -142,6 +143,12 @@ def test_large_sparse_models_satisfy_the_bellman_equation(build):
     scale = np.abs(best).max()
     np.testing.assert_allclose(solution.v[: len(best)], best, atol=1e-13 * scale, rtol=0)
     np.testing.assert_allclose(jfqi.evaluate(mdp, solution.policy).v, solution.v, atol=1e-10 * scale, rtol=0)
+
+
+def test_a_pickled_model_keeps_its_precision():
+    mdp = random_mdp(0, 300, 3)
+    value = jfqi.solve(mdp).value
+    assert jfqi.solve(pickle.loads(pickle.dumps(mdp))).value == value
 
 
 def test_samples_follow_rho_and_the_model():

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
+import jax
 import numpy as np
 
 from jfqi._base.precision import Array, as_array, is_concrete, namespace
@@ -84,6 +85,12 @@ def as_count(name: str, value: Any, least: int = 1) -> int:
     if not isinstance(value, numbers.Real) or value % 1 != 0 or value < least:
         raise ValueError(f"{name} must be a plain whole number, at least {least}; got {value!r}.")
     return int(value)  # type: ignore[call-overload]
+
+
+def require_key(key: Any) -> None:
+    dtype = getattr(key, "dtype", None)
+    if dtype is None or not (jax.dtypes.issubdtype(dtype, jax.dtypes.prng_key) or dtype == np.uint32):
+        raise ValueError(f"key must be a JAX random key, such as jax.random.key(0); got a {type(key).__name__}.")
 
 
 def as_gamma(gamma: Any, valid: Array = True) -> Array:

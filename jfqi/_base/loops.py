@@ -76,11 +76,11 @@ def take(array: Array, index: Array) -> Array:
 
 
 def window(array: Array, start: Array, rows: int, axis: int = 0) -> Array:
-    return lax.dynamic_slice_in_dim(array, start.astype(jnp.int32), rows, axis, allow_negative_indices=False)
+    return lax.dynamic_slice_in_dim(array, jnp.asarray(start, jnp.int32), rows, axis, allow_negative_indices=False)
 
 
 def overwrite(array: Array, rows: Array, start: Array) -> Array:
-    return lax.dynamic_update_slice_in_dim(array, rows, start.astype(jnp.int32), 0, allow_negative_indices=False)
+    return lax.dynamic_update_slice_in_dim(array, rows, jnp.asarray(start, jnp.int32), 0, allow_negative_indices=False)
 
 
 def row_major(array: Array) -> Array:

@@ -45,7 +45,7 @@ def tune(members: int, targets: int, shape: tuple[int, int], batch_size: int | N
         rows = min(rows, power_of_two(2 * targets - 1))
     else:
         rows = power_of_two((2**20 if on_cpu else 2**26) / pairs)
-    rows = batch_size or rows
+    rows = min(batch_size, max(members, targets)) if batch_size else rows
     # Opening a group costs group × S, and finding it costs members / group.
     group = power_of_two(2 * math.sqrt(members / shape[0]), 4, 256)
     tile = power_of_two(members / 4, group, 8192 if on_cpu else 2**15)

@@ -53,6 +53,10 @@ class Outcomes:
         forward = self.transitions(wide=wide)
         return forward.transpose_dense() if forward.is_dense else self._matrix(wide, backward=True)
 
+    def __getstate__(self) -> dict[str, object]:
+        # JAX would round the cached matrices to float32 when it unpickles them.
+        return {name: value for name, value in vars(self).items() if name != "_matrices"}
+
     @cached_property
     def _matrices(self) -> dict[tuple[bool, bool], Matrix]:
         return {}

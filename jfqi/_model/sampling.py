@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jfqi._base.checks import as_count
+from jfqi._base.checks import as_count, require_key
 from jfqi._base.loops import bucket
 from jfqi._base.precision import Array, float64, is_concrete, namespace, uniform
 from jfqi._model.bellman import require_mdp
@@ -29,6 +29,7 @@ def sample(key: Array, mdp: MDP, n: int, rho: Array = None) -> Dataset:
         n: The number of rows.
         rho: The law of the pairs, `[S, A]`; by default uniform over the allowed ones.
     """
+    require_key(key)
     require_mdp(mdp)
     n = _require_rows_fit(as_count("n", n))
     rho, valid = as_rho(mdp, rho)
@@ -51,6 +52,7 @@ def rollout(key: Array, mdp: MDP, policy: Array, episodes: int, horizon: int) ->
         episodes: How many episodes to play. One that starts in a terminal state has no rows.
         horizon: The most rows in an episode. A cut there is not marked `done`.
     """
+    require_key(key)
     require_mdp(mdp)
     episodes, horizon = _require_rows_fit(as_count("episodes", episodes)), as_count("horizon", horizon)
     first_key, key = jax.random.split(key)

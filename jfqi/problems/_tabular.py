@@ -3,7 +3,7 @@
 import jax
 import numpy as np
 
-from jfqi._base.checks import as_count, require
+from jfqi._base.checks import as_count, require, require_key
 from jfqi._base.precision import Array, in_float64, namespace, uniform
 from jfqi._model.mdp import MDP, require_table_fits
 
@@ -89,6 +89,7 @@ def random_layered(
 
 
 def _random_outcomes(key: Array, shape: tuple[int, int], branching: int) -> tuple[Array, ...]:
+    require_key(key)
     size = (*shape, as_count("branching", branching))
     draws = jax.jit(uniform, static_argnums=1)(key, (3, *size))
     xp = namespace(draws)
