@@ -1,5 +1,6 @@
 """The one FQI loop: f_k = fit(T̂ f_{k−1}), until a count, a tolerance, a repeat or a blow-up."""
 
+import dataclasses
 from functools import partial
 from typing import Any, Protocol
 
@@ -8,17 +9,28 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jfqi._base.precision import Array
-from jfqi._base.records import record
+from jfqi._base.precision import EPS, Array
+from jfqi._base.records import record, static
 
 RAN_OUT, CONVERGED, CYCLED, DIVERGED, INVALID = range(5)
 STATUS_NAMES = ("ran out", "converged", "cycled", "diverged", "invalid")
+
+# The default tolerance of a regressor, as a share of the largest value.
+RELATIVE_TOLERANCE = 1e-10
+# A change this small, as a share of the largest value, is rounding.
+_ROUNDING = 4 * EPS
 
 
 class Fitter(Protocol):
     """A class or a regressor bound to one log and one γ. It is a pytree, and runs with x64 on.
 
     An iterate is any pytree of arrays. `step` must be a function of the iterate alone.
+
+    A regressor, whose iterates need never repeat, also has:
+
+    - `contraction`: a bound on the factor by which a step scales sup-norm distances; inf if none is known.
+    - `diverges(run)`: whether a run that used all its iterations is on its way to infinity.
+    - `on_host`, if `step` cannot be traced.
     """
 
     @property
@@ -46,7 +58,7 @@ class Fitter(Protocol):
 
 @record
 class Run:
-    """The loop's state. The histories have a fixed length; entries past `steps` are unused.
+    """The loop's state. The histories have a fixed length, and a longer run goes round them.
 
     Attributes:
         iterate: f_k.
@@ -58,6 +70,7 @@ class Run:
         identities: Of f_1, f_2, ….
         residuals: sup |f_k − f_{k−1}| for k = 1, 2, ….
         kept: The iterates f_1, f_2, … stacked, or None.
+        scale: The largest magnitude in f_0 and f_1.
     """
 
     iterate: Any
@@ -69,6 +82,7 @@ class Run:
     identities: Array
     residuals: Array
     kept: Any
+    scale: Array
 
 
 def fingerprint(values: Array) -> Array:
@@ -86,20 +100,39 @@ def begin(fitter: Fitter, first: Any, iterations: Array, capacity: int, keep: bo
     stop = jnp.where(fitter.valid, iterations, 0).astype(jnp.int32)
     status = jnp.where(fitter.valid, RAN_OUT, INVALID).astype(jnp.int32)
     history = jnp.full(capacity, -1, jnp.int64), jnp.full(capacity, jnp.nan, jnp.float64)
-    return Run(first, zero, stop, status, zero, zero, *history, kept)
+    return Run(first, zero, stop, status, zero, zero, *history, kept, jnp.abs(fitter.watch(first)).max())
+
+
+def _has_settled(fitter: Fitter, run: Run, residual: Array, size: Array, tolerance: Array) -> Array:
+    """Whether the iterate is within `tolerance` of the fixed point, where None asks for the default."""
+    contraction = getattr(fitter, "contraction", None)
+    if contraction is None:
+        return np.False_ if tolerance is None else residual < tolerance
+    if tolerance is None:
+        tolerance = RELATIVE_TOLERANCE * size
+    # Without a proven rate, the last two residuals estimate one. A run that grows, however little, has not settled.
+    observed = residual / run.residuals[(run.steps - 1) % len(run.residuals)]
+    rate = jnp.where(contraction < 1, contraction, jnp.maximum(observed, 0.5))
+    close = (run.steps > 0) | (contraction < 1)
+    close &= (rate < 1) & (residual * rate < tolerance * (1 - rate))
+    return close | ((tolerance > 0) & (residual <= _ROUNDING * size))
 
 
 def advance(fitter: Fitter, run: Run, iterate: Any, tolerance: Array) -> Run:
     """Records the next iterate, and decides when to stop."""
     steps, identity, values = run.steps + 1, fitter.identity(iterate), fitter.watch(iterate)
-    finite = jnp.isfinite(values).all()
+    finite, size, capacity = jnp.isfinite(values).all(), jnp.abs(values).max(), len(run.identities)
     residual = jnp.where(finite, jnp.abs(values - fitter.watch(run.iterate)).max(), jnp.inf)
+    scale = jnp.where(steps == 1, jnp.maximum(run.scale, size), run.scale)
+    if getattr(fitter, "contraction", None) is not None:
+        # From here on the rewards are lost in the rounding of the values.
+        finite &= size * EPS <= scale
 
-    lags = jnp.arange(1, min(fitter.memory, len(run.identities)) + 1, dtype=jnp.int32)
-    seen = (lags < steps) & (run.identities.at[run.steps - lags].get(mode="clip") == identity)
+    lags = jnp.arange(1, min(fitter.memory, capacity) + 1, dtype=jnp.int32)
+    seen = (lags < steps) & (run.identities[(run.steps - lags) % capacity] == identity)
     repeats = seen.any() & (run.cycle_length == 0) & finite
     length = jnp.where(seen, lags, len(lags)).min()
-    settled = (residual < tolerance) & (run.cycle_length == 0)
+    settled = _has_settled(fitter, run, residual, jnp.maximum(size, scale), tolerance) & (run.cycle_length == 0)
 
     # Once on a cycle, only the remainder of the iterations changes which iterate comes last.
     stop = jnp.where(repeats, steps + (run.stop - steps) % length, run.stop)
@@ -107,7 +140,7 @@ def advance(fitter: Fitter, run: Run, iterate: Any, tolerance: Array) -> Run:
     status = jnp.where(finite, jnp.where(settled, CONVERGED, status), DIVERGED)
 
     def append(history: Array, entry: Array) -> Array:
-        return history.at[run.steps].set(entry.astype(history.dtype), mode="drop")
+        return history.at[run.steps % capacity].set(entry.astype(history.dtype))
 
     return Run(
         iterate=iterate,
@@ -119,6 +152,7 @@ def advance(fitter: Fitter, run: Run, iterate: Any, tolerance: Array) -> Run:
         identities=append(run.identities, identity),
         residuals=append(run.residuals, residual),
         kept=None if run.kept is None else jax.tree.map(append, run.kept, iterate),
+        scale=scale,
     )
 
 
@@ -129,3 +163,44 @@ def iterate_fits(fitter: Fitter, first: Any, iterations: Array, tolerance: Array
         lambda run: advance(fitter, run, fitter.step(run.iterate), tolerance),
         begin(fitter, first, iterations, capacity, keep),
     )
+
+
+@record
+class _Observer:
+    """All that `advance` needs of a fitter. Its iterates are the pairs (watched values, identity)."""
+
+    valid: Array
+    contraction: Array
+    memory: int = static()
+
+    def watch(self, seen: tuple[Array, Array]) -> Array:
+        return seen[0]
+
+    def identity(self, seen: tuple[Array, Array]) -> Array:
+        return seen[1]
+
+
+_begin = jax.jit(begin, static_argnums=(3, 4))
+_advance = jax.jit(advance)
+_step = jax.jit(lambda fitter, iterate: fitter.step(iterate))
+_observe = jax.jit(lambda fitter, iterate: (fitter.watch(iterate), fitter.identity(iterate)))
+_fingerprint = jax.jit(fingerprint)
+
+
+def iterate_on_host(
+    fitter: Fitter, iterate: Any, iterations: Array, tolerance: Array, capacity: int, keep: bool
+) -> tuple[Run, list[Any]]:
+    """The same loop in Python, for fits that cannot be traced, and to keep only as many iterates as are made."""
+    on_host = getattr(fitter, "on_host", False)
+    fitter = fitter if on_host else jax.device_put(fitter)
+
+    def observe(iterate: Any) -> tuple[Array, Array]:
+        return (fitter.watch(iterate), _fingerprint(fitter.watch(iterate))) if on_host else _observe(fitter, iterate)
+
+    observer: Any = _Observer(fitter.valid, getattr(fitter, "contraction", None), fitter.memory)
+    run, kept = _begin(observer, observe(iterate), iterations, capacity, False), []
+    while int(run.steps) < int(run.stop):
+        iterate = fitter.step(iterate) if on_host else _step(fitter, iterate)
+        run = _advance(observer, run, observe(iterate), tolerance)
+        kept += [iterate] if keep else []
+    return dataclasses.replace(run, iterate=iterate), kept

@@ -1,0 +1,8 @@
+"""Regressors for `fqi`, for logs whose states are too many for a finite class, or are feature vectors."""
+
+from jfqi._fitting.custom import Regressor
+from jfqi.regressors._averagers import KNN, Kernel
+from jfqi.regressors._features import Radial, Tiles
+from jfqi.regressors._table import Table
+
+__all__ = ["KNN", "Kernel", "Radial", "Regressor", "Table", "Tiles"]

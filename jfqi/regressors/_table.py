@@ -1,0 +1,155 @@
+"""One value for each pair: FQI is then value iteration on the counted model."""
+
+import dataclasses
+from typing import Any
+
+import numpy as np
+
+from jfqi._base import checks
+from jfqi._base.loops import branch, segment_sum
+from jfqi._base.precision import Array, is_concrete, namespace
+from jfqi._base.records import record
+from jfqi._fitting.loop import Run, fingerprint
+from jfqi._fitting.policies import choices, expected_values
+from jfqi._fitting.result import TableQ
+from jfqi._fitting.stacked import first_table, policy_table
+from jfqi._model.bellman import Bellman, state_values
+from jfqi._model.counts import Counts, count, table_shape
+from jfqi._model.data import Dataset
+from jfqi._model.mdp import MDP
+from jfqi._model.planning import evaluate, solve
+
+
+@dataclasses.dataclass(frozen=True)
+class Table:
+    """The mean target of each pair of ids. It takes a log or its `count`, and contracts by γ.
+
+    An untried action has the value -inf: it is never preferred and never enters a max. A state that is reached
+    but never acted in has the value `floor`, as has an untried action that an evaluated policy plays.
+
+    Args:
+        floor: By default the lowest possible value, min(r, r / (1 − γ)), where r is the least mean reward of
+            any (s, a, s′). At γ = 1 with a negative reward there is none, and a log that needs it is refused.
+
+    >>> import jfqi
+    >>> log = jfqi.Dataset(state=[0, 1], action=[1, 0], reward=[-1.0, 2.0], next_state=[1, 1], done=[0, 1])
+    >>> jfqi.fqi(Table(), log, gamma=0.5, iterations=100).q.tolist()
+    [[-inf, 0.0], [2.0, -inf]]
+    """
+
+    floor: float | None = None
+
+    def bind(self, data: Dataset | Counts, gamma: Array, policy: Any = None) -> "TableFitter":
+        counts = count(data, _shape_with_policy(data, policy))
+        mdp = counts.as_mdp(gamma)
+        shares = None if policy is None else policy_table(policy, mdp)
+        xp = namespace(mdp, shares)
+        tried = counts.visits > 0
+        guessed = ~tried.any(1, keepdims=True) & mdp.allowed if shares is None else ~tried & (shares > 0)
+        # In the counted model an untried pair ends at once, so its value is what it pays.
+        mean_reward = xp.where(guessed, self._floor(mdp, guessed), mdp.mean_reward)
+        mdp = dataclasses.replace(mdp, mean_reward=mean_reward, allowed=tried | guessed)
+        discounted = is_concrete(mdp.gamma) and mdp.gamma < 1
+        return TableFitter(Bellman.of(mdp), guessed, shares, None if discounted else mdp)
+
+    def _floor(self, mdp: MDP, guessed: Array) -> Array:
+        if self.floor is not None:
+            floor = checks.as_numbers("floor", self.floor, np.float64)
+            checks.require_shape("floor", floor, (), "one number")
+            checks.require_finite("floor", floor)
+            return floor
+        outcomes, gamma, xp = mdp.outcomes, mdp.gamma, namespace(mdp, guessed)
+        least = xp.where(outcomes.probability > 0, outcomes.reward, np.inf).min()
+        floor = xp.minimum(least, least / xp.where(gamma < 1, 1 - gamma, 1))
+        if is_concrete(gamma) and gamma < 1:
+            return floor
+        reached = segment_sum(xp.where(outcomes.done, 0, outcomes.probability), outcomes.next_state, len(guessed)) > 0
+        valid = checks.require(
+            ~(guessed.any(1) & (reached | (mdp.start > 0)) & (gamma == 1) & (least < 0)),
+            lambda state: (
+                f"The value of state {state} needs an action that the log never takes there, and at gamma 1 with "
+                "negative rewards no value is the lowest. Mark the endings as done, use gamma below 1, or "
+                "give a value with Table(floor=...)."
+            ),
+        )
+        return xp.where(valid, floor, np.nan)
+
+
+def _shape_with_policy(data: Any, policy: Any) -> tuple[int, int] | None:
+    """Held-out rows may lack the last states and actions of the policy that they score."""
+    if policy is None or not isinstance(data, Dataset) or data.allowed is not None or not is_concrete(data, policy):
+        return None
+    states, actions = table_shape(data)
+    table = getattr(policy, "policy", policy)
+    if not callable(table) and np.ndim(table):
+        states = max(states, len(table))
+    chosen = choices(policy, np.arange(states, dtype=np.int32))
+    return states, max(actions, chosen.shape[1] if chosen.ndim == 2 else int(checks.as_ids("policy", chosen).max()) + 1)
+
+
+@record
+class TableFitter:
+    """An iterate is a table, with 0 on the pairs that are not allowed.
+
+    Attributes:
+        bellman: Of the counted model, in which only tried and `guessed` pairs are allowed.
+        guessed: The untried pairs whose value is needed, `[S, A]`.
+        shares: The policy that is evaluated, `[S, A]`, or None.
+        undiscounted: The counted model, if γ may be 1.
+    """
+
+    bellman: Bellman
+    guessed: Array
+    shares: Array
+    undiscounted: MDP | None
+
+    @property
+    def memory(self) -> int:
+        # A contraction has no cycles.
+        return 1 if self.undiscounted is None else 64
+
+    @property
+    def valid(self) -> Array:
+        given = (self.bellman.gamma, self.bellman.mean_reward, 0.0 if self.shares is None else self.shares)
+        xp = namespace(given)
+        return xp.stack([xp.isfinite(part).all() for part in given]).all()
+
+    @property
+    def contraction(self) -> Array:
+        return self.bellman.gamma
+
+    def start(self, init: Any) -> Array:
+        init = getattr(init, "predict", init)
+        init = init(np.arange(len(self.guessed), dtype=np.int32)) if callable(init) else init
+        table = first_table(init, self.bellman)
+        xp = namespace(table, self.bellman)
+        return xp.where(self.guessed, self.bellman.mean_reward, xp.where(self.bellman.allowed, table, 0))
+
+    def step(self, table: Array) -> Array:
+        if self.shares is None:
+            return self.bellman.backup(state_values(table, self.bellman.allowed))
+        return self.bellman.backup(expected_values(table, self.shares))
+
+    def watch(self, table: Array) -> Array:
+        return table
+
+    def identity(self, table: Array) -> Array:
+        return fingerprint(table)
+
+    def diverges(self, run: Run) -> Array:
+        mdp = self.undiscounted
+        if mdp is None:
+            return np.False_
+
+        def is_unbounded() -> Array:
+            try:
+                v = solve(mdp).v if self.shares is None else evaluate(mdp, self.shares).v
+            except ValueError:
+                return np.True_
+            return ~namespace(v).isfinite(v).all()
+
+        return branch(mdp.gamma == 1, is_unbounded, lambda: np.False_)
+
+    def finish(self, table: Array) -> TableQ:
+        allowed, xp = self.bellman.allowed, namespace(table, self.bellman)
+        return TableQ(xp.where(allowed | ~allowed.any(1, keepdims=True), table, -np.inf), allowed)
