@@ -2,9 +2,8 @@
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
-from jfqi._base.precision import EPS, Array, dot
+from jfqi._base.precision import EPS, Array
 from jfqi._fitting.loop import Run
 
 # Growth of a residual by less than this share may be rounding.
@@ -12,8 +11,6 @@ _GROWTH = 1 + EPS**0.5
 # Noisy fits overshoot the possible values a little, but not by this factor.
 _FAR = 10
 _SHORTEST_WINDOW = 3
-# The spectral radius is read off the power 2^_SQUARINGS.
-_SQUARINGS = 30
 
 
 @jax.jit
@@ -31,17 +28,3 @@ def escapes(run: Run, values: Array, reward_size: Array, gamma: Array, first_siz
     steady = (~(late | earlier)[1:] | (latest_first[:-1] > latest_first[1:])).all()
     suspect = (run.steps >= 2 * window) & (size > ceiling) & growing
     return suspect, suspect & (steady | (size > _FAR * ceiling))
-
-
-@jax.jit
-def expands(matrix: Array) -> Array:
-    """Whether the spectral radius exceeds 1. Repeated squaring, unlike `eig`, runs on every back end."""
-
-    def square(step: Array, carry: tuple[Array, Array]) -> tuple[Array, Array]:
-        power, log_radius = carry
-        norm = jnp.maximum(jnp.abs(power).max(), np.finfo(np.float64).tiny)
-        return dot(power / norm, power / norm), log_radius + jnp.log(norm) * 0.5**step
-
-    _, log_radius = jax.lax.fori_loop(np.int32(0), np.int32(_SQUARINGS), square, (matrix, np.float64(0)))
-    # What is left of transient growth after so many steps is below this.
-    return log_radius > -np.log(EPS) * 0.5 ** (_SQUARINGS - 1)

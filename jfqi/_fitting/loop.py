@@ -85,13 +85,18 @@ class Run:
     scale: Array
 
 
+def scramble(bits: Array, counter: Array) -> Array:
+    """Output number `counter` of SplitMix64 seeded with `bits`; all are uint64."""
+    mixed = bits + counter * np.uint64(0x9E3779B97F4A7C15)
+    for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB), (31, 1)):
+        mixed = (mixed ^ (mixed >> np.uint64(shift))) * np.uint64(factor)
+    return mixed
+
+
 def fingerprint(values: Array) -> Array:
     """A 64-bit hash of an array's values, for `Fitter.identity`."""
     bits = lax.bitcast_convert_type(jnp.where(values == 0, 0, values).astype(jnp.float64).ravel(), jnp.uint64)
-    mixed = bits + jnp.arange(1, bits.size + 1, dtype=jnp.uint64) * np.uint64(0x9E3779B97F4A7C15)
-    for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB), (31, 1)):
-        mixed = (mixed ^ (mixed >> np.uint64(shift))) * np.uint64(factor)
-    return lax.bitcast_convert_type(mixed.sum(), jnp.int64)
+    return lax.bitcast_convert_type(scramble(bits, jnp.arange(1, bits.size + 1, dtype=jnp.uint64)).sum(), jnp.int64)
 
 
 def begin(fitter: Fitter, first: Any, iterations: Array, capacity: int, keep: bool) -> Run:

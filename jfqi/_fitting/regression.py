@@ -7,10 +7,9 @@ from typing import Any, Protocol
 import numpy as np
 
 from jfqi._base import checks
-from jfqi._base.loops import branch
 from jfqi._base.precision import Array, is_concrete, namespace
 from jfqi._base.records import record, static
-from jfqi._fitting.divergence import escapes, expands
+from jfqi._fitting.divergence import escapes
 from jfqi._fitting.loop import Run, fingerprint
 from jfqi._fitting.policies import choices, expected_values, probabilities, require_logged
 from jfqi._fitting.result import TableQ
@@ -25,8 +24,7 @@ _MEMORY = 64
 class Solver(Protocol):
     """A regression that is set up on the states and actions of one log. Its targets change at each step.
 
-    It may also have `gain`, a bound on how much a fit can magnify a change of the targets in sup norm, and
-    `jacobian(weights)`, if its fit is linear.
+    It may also have `gain`, a bound on how much a fit can magnify a change of the targets in sup norm.
     """
 
     def first(self) -> Any:
@@ -101,10 +99,8 @@ class Rows:
         """How much each target depends on each next value, before the discount, `[n, A]`."""
         if self.shares is not None:
             return self.shares
-        xp = namespace(self, next_q)
-        masked = xp.where(self.open, next_q, -np.inf)
-        best = masked == masked.max(1, keepdims=True)
-        return (best & (xp.cumsum(best, 1) == 1) & ~self.done[:, None]).astype(np.float64)
+        best = np.where(self.open, next_q, -np.inf).argmax(1)
+        return np.where(self.done[:, None], 0, probabilities(best, self.num_actions))
 
 
 def require_rows(data: Any) -> None:
@@ -140,12 +136,15 @@ class RegressionFitter:
 
     Attributes:
         as_function: Turns a model into a pytree that maps states to `[m, A]`.
+        linear: For a fit that is linear in its targets, an object whose `radius(weights, targets)` is the
+            spectral radius of a step before the discount.
     """
 
     solver: Any
     rows: Rows
     gamma: Array
     as_function: Callable[[Any], Any] | None = static()
+    linear: Any = static(default=None)
     on_host: bool = static(default=False)
 
     memory = _MEMORY
@@ -153,7 +152,7 @@ class RegressionFitter:
     @property
     def stepper(self) -> "RegressionFitter":
         """All that the loop needs. Without the search trees and users' functions, runs share a compilation."""
-        return dataclasses.replace(self, as_function=None)
+        return dataclasses.replace(self, as_function=None, linear=None)
 
     @property
     def valid(self) -> Array:
@@ -196,14 +195,13 @@ class RegressionFitter:
         _, next_q, first_size = run.iterate
         history = dataclasses.replace(run, iterate=None, kept=None)
         suspect, evident = escapes(history, next_q, abs(self.rows.reward).max(), self.gamma, first_size)
-        if not hasattr(self.solver, "jacobian"):
-            return evident
+        if self.linear is None or not is_concrete(suspect):
+            return evident & (self.contraction > 1)
+        if not suspect:
+            return np.False_
         # A stable linear map can grow for a long while before it shrinks; its spectrum tells.
-        return branch(
-            suspect,
-            lambda: expands(self.gamma * self.solver.jacobian(self.rows.weights(next_q))),
-            lambda: np.False_,
-        )
+        next_q = np.asarray(next_q)
+        return self.gamma * self.linear.radius(self.rows.weights(next_q), self.rows.targets(next_q, self.gamma)) > 1
 
     def finish(self, iterate: tuple[Any, Array, Array]) -> FeatureQ | TableQ:
         assert self.as_function is not None

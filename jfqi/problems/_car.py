@@ -1,0 +1,104 @@
+"""Car on the hill (Ernst, Geurts and Wehenkel, 2005)."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jfqi._base import checks
+from jfqi._base.precision import Array, float64, in_float64, is_concrete
+from jfqi._model.data import Dataset
+
+MAX_EPISODES = 2**20
+_FORCE, _GRAVITY = 4.0, 9.81
+_EULER_STEPS, _EULER_TIME = 100, 0.001
+# A reward after this many steps is worth less than 3e-7.
+_SCORED_STEPS = 300
+_LANES = 256
+
+
+class CarOnTheHill:
+    """A car too weak to climb the hill on its right must first back up the slope on its left.
+
+    A state is (position, speed). Action 0 pushes left and action 1 right. Passing position 1 pays 1; passing
+    position -1 or a speed of 3 pays -1. Both end the episode, and every other step pays 0.
+
+    >>> CarOnTheHill().step([[0.99, 2.0]], [1])[1].tolist()
+    [1.0]
+    """
+
+    gamma = 0.95
+
+    @property
+    def starts(self) -> Array:
+        """The 17 × 17 states over which a policy is scored, `[289, 2]`."""
+        return (np.indices((17, 17)).reshape(2, -1).T - 8) * np.array([[0.125, 0.375]])
+
+    @float64
+    def step(self, states: Array, actions: Array) -> tuple[Array, Array, Array]:
+        """The next states `[m, 2]`, rewards `[m]` and endings `[m]`, 0.1 s later. Works under `jit` and `vmap`."""
+        states, actions = checks.as_numbers("states", states, np.float64), checks.as_ids("actions", actions)
+        if states.ndim != 2 or states.shape[1] != 2:
+            raise ValueError(f"states has shape {states.shape}, but must be (position, speed), [m, 2].")
+        checks.require_shape("actions", actions, states.shape[:1], "one for each state, [m]")
+        return _step(
+            states, actions, checks.require_finite("states", states) & checks.require_ids("actions", actions, 2)
+        )
+
+    @in_float64
+    def log(self, key: Array, episodes: int = 1000) -> Dataset:
+        """Episodes of random actions from rest at the bottom of the hill, each played to its end."""
+        episodes = checks.as_count("episodes", episodes)
+        if episodes > MAX_EPISODES:
+            raise ValueError(f"episodes is {episodes:,}, over the limit of {MAX_EPISODES:,}.")
+        if not is_concrete(key):
+            raise ValueError("The log has a random number of rows, so it cannot be traced.")
+        rng = np.random.default_rng(np.asarray(jax.random.bits(key, (4,), jnp.uint32)))
+        steps = self._play(np.tile([-0.5, 0.0], (episodes, 1)), lambda states: rng.integers(2, size=len(states)))
+        columns = [np.concatenate(column) for column in zip(*steps, strict=True)]
+        order = np.argsort(columns[-1], kind="stable")
+        return Dataset(*(column[order] for column in columns))
+
+    @in_float64
+    def score(self, policy: Any) -> float:
+        """The mean discounted return from `starts` of a `Fit`, or of a function from states to actions.
+
+        The optimal policy scores 0.360.
+        """
+        steps = zip(range(_SCORED_STEPS), self._play(self.starts, getattr(policy, "act", policy)), strict=False)
+        return float(sum(self.gamma**time * rows[2].sum() for time, rows in steps) / len(self.starts))
+
+    def _play(self, states: Array, act: Callable[[Array], Array]) -> Iterator[tuple[Array, ...]]:
+        """For each time, the columns of a `Dataset` for the episodes that still run."""
+        episode = np.arange(len(states))
+        while len(states):
+            actions = checks.as_ids("actions", act(states))
+            checks.require_shape("What the policy returns", actions, (len(states),), "one action for each state, [m]")
+            # Steps of one size share a compilation.
+            lanes = np.resize(np.arange(len(states)), (-(-len(states) // _LANES), _LANES))
+            parts = zip(*(self.step(states[lane], actions[lane]) for lane in lanes), strict=True)
+            following, reward, done = (np.concatenate(part)[: len(states)] for part in parts)
+            yield states, actions, reward, following, done, episode
+            states, episode = following[~done], episode[~done]
+
+
+@jax.jit
+def _step(states: Array, actions: Array, valid: Array) -> tuple[Array, Array, Array]:
+    force = jnp.where(actions == 1, _FORCE, -_FORCE)
+
+    def euler(_: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
+        position, speed = state
+        # The hill is p² + p for p < 0, and p / sqrt(1 + 5 p²) beyond.
+        flattening = lax.rsqrt(1 + 5 * position**2)
+        slope = jnp.where(position < 0, 2 * position + 1, flattening**3)
+        bend = jnp.where(position < 0, 2, -15 * position * flattening**5)
+        acceleration = (force - _GRAVITY * slope - speed**2 * slope * bend) / (1 + slope**2)
+        return position + _EULER_TIME * speed, speed + _EULER_TIME * acceleration
+
+    position, speed = lax.fori_loop(np.int32(0), np.int32(_EULER_STEPS), euler, (states[:, 0], states[:, 1]))
+    reward = jnp.where((position < -1) | (abs(speed) > 3), -1.0, jnp.where(position > 1, 1.0, 0.0))
+    following = jnp.stack([position, speed], 1)
+    return jnp.where(valid, following, jnp.nan), jnp.where(valid, reward, jnp.nan), reward != 0

@@ -1,0 +1,15 @@
+"""The smallest log on which least-squares FQI diverges."""
+
+import numpy as np
+
+from jfqi._base.precision import Array
+from jfqi._model.data import Dataset
+
+
+def two_state_divergence() -> tuple[Dataset, Array]:
+    """Tsitsiklis and Van Roy's example: a log of two rows, and the features `[[1], [2]]` of its two states.
+
+    Both states move to the second and pay 0, so Q* = 0 lies in the class. Yet each least-squares fit multiplies
+    the weight by 6γ/5. The zero function is a fixed point; pass the features as `init` to start from weight 1.
+    """
+    return Dataset(state=[0, 1], action=[0, 0], reward=[0.0, 0.0], next_state=[1, 1]), np.array([[1.0], [2.0]])
