@@ -2,6 +2,7 @@
 
 import argparse
 import importlib
+import io
 import os
 import sys
 from collections.abc import Sequence
@@ -27,13 +28,16 @@ def main(argv: Sequence[str] | None = None) -> int:
     argv = sys.argv[1:] if argv is None else list(argv)
     parser = _Parser(prog="jfqi", description="Fitted Q-Iteration from batch data, and its exact analysis.")
     commands = parser.add_subparsers(dest="command", required=True)
-    for name, summary in _COMMANDS.items():
-        subparser = commands.add_parser(name, help=summary, description=f"{summary[0].upper()}{summary[1:]}.")
-        if name in argv[:1]:
-            command = importlib.import_module(f"jfqi._cli.{name}")
-            command.add_arguments(subparser)
-    arguments = parser.parse_args(argv)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        # A label that the terminal's encoding lacks is spelled out.
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
+        for name, summary in _COMMANDS.items():
+            subparser = commands.add_parser(name, help=summary, description=f"{summary[0].upper()}{summary[1:]}.")
+            if name in argv[:1]:
+                command = importlib.import_module(f"jfqi._cli.{name}")
+                command.add_arguments(subparser)
+        arguments = parser.parse_args(argv)
         command.run(arguments)
         sys.stdout.flush()
     except KeyboardInterrupt:

@@ -4,7 +4,7 @@ import argparse
 import contextlib
 import re
 import shlex
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from jfqi._io.episodes import ALIGNMENTS
@@ -78,6 +78,19 @@ def options_as_flags() -> Iterator[None]:
         yield
     except ValueError as error:
         raise ValueError(re.sub(rf"(?<= )({'|'.join(_MODEL | _LOG)})=('[^']*'|\w+)", as_flag, str(error))) from None
+
+
+@contextlib.contextmanager
+def ids_as_labels(states: Sequence[Any]) -> Iterator[None]:
+    """The library's messages speak of "state 3"; the user knows that state by its label."""
+
+    def as_label(match: re.Match[str]) -> str:
+        return f"state {states[int(match[1])]}" if int(match[1]) < len(states) else match[0]
+
+    try:
+        yield
+    except ValueError as error:
+        raise ValueError(re.sub(r"\bstate (\d+)\b", as_label, str(error))) from None
 
 
 def _flag(name: str) -> str:

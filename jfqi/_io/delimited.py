@@ -20,7 +20,10 @@ def read_utf8(path: Path, encoding: str) -> bytes:
     """A text file in UTF-8, with plain line ends and no byte-order mark."""
     try:
         with (gzip.open if path.suffix.lower() == ".gz" else open)(path, "rt", encoding=encoding) as file:
-            return b"".join(part.encode() for part in iter(lambda: file.read(2**22), "")).removeprefix(b"\xef\xbb\xbf")
+            data = io.BytesIO(file.read(1).removeprefix("\ufeff").encode())
+            data.seek(0, io.SEEK_END)
+            data.writelines(part.encode() for part in iter(lambda: file.read(2**22), ""))
+            return data.getvalue()
     except UnicodeError:
         raise ValueError(
             f"{path} is not {encoding} text. Save it as UTF-8, or name its encoding, as in encoding='cp1252' "

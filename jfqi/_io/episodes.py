@@ -11,6 +11,7 @@ from jfqi._io.table import Table, distinct
 
 # How many rows below a state its action and its reward lie.
 ALIGNMENTS = {"same-row": (0, 0), "next-row": (1, 1), "reward-next-row": (0, 1)}
+_DATE = r"^\s*\d+([-/.]\d+[-/.]|:)\d|^\s*\d{4}-\d|\p{L}{3}.*\d\d"
 
 
 class Order(NamedTuple):
@@ -108,7 +109,7 @@ def _times(table: Table, parts: Parts) -> Array:
         return None
     name = parts.find("step")[0]
     column = table.scalars(name)
-    if column.dtype == pl.String and column.str.contains(r"^\s*\d+[-/:.]\d+[-/:.]\d|^\s*\d+:\d").any():
+    if column.dtype == pl.String and column.str.contains(_DATE).any():
         cells, index = distinct(column)
         text = cells.str.strip_chars()
         moments = text.str.to_datetime(strict=False) if text.str.contains(r"^\d{4}-").any() else None

@@ -3,6 +3,7 @@
 import csv
 import dataclasses
 import gzip
+import json
 import os
 import zipfile
 import zlib
@@ -110,8 +111,24 @@ def _read_json_lines(source: str, data: bytes) -> Table:
     import polars as pl
 
     lines = np.array([number for number, line in enumerate(data.split(b"\n"), 1) if line.strip()])
-    frame = pl.read_ndjson(data, infer_schema_length=None) if len(lines) else pl.DataFrame()
+    try:
+        frame = pl.read_ndjson(data, infer_schema_length=None) if len(lines) else pl.DataFrame()
+    except pl.exceptions.ComputeError:
+        for number, line in enumerate(data.split(b"\n"), 1):
+            if line.strip() and not _is_json_object(line):
+                shown = repr(line.decode()[:100])
+                mend = "each line must be one JSON object, with no NaN or Infinity"
+                raise ValueError(f"{source}: line {number}: found {shown}; {mend}.") from None
+        raise
     return Table(source, frame, lines if len(lines) == frame.height else None)
+
+
+def _is_json_object(line: bytes) -> bool:
+    try:
+        # Python would accept NaN and Infinity; as integers they fail.
+        return isinstance(json.loads(line, parse_constant=int), dict)
+    except ValueError:
+        return False
 
 
 @contextmanager

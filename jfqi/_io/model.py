@@ -118,7 +118,7 @@ def _of_table(table: Table, parts: Parts, gamma: Array, start: Any, exact: bool)
         raise ValueError(f"{table.source}: state {states[state[row]]}, action {actions[action[row]]}: {problem}")
 
     outcomes = (state, action, np.where(next_state < 0, state, next_state), probability, reward, done)
-    mdp = MDP.from_outcomes(*outcomes, gamma=gamma, start=_start_law(table.source, start, states), shape=shape)
+    mdp = MDP.from_outcomes(*outcomes, gamma=gamma, start=start_law(table.source, start, states), shape=shape)
     return _labelled(mdp, states, actions, (*parts.unused, *table.unread))
 
 
@@ -143,7 +143,7 @@ def _of_arrays(
             "Say layout='sas' for [S, A, S], or layout='ass' for [A, S, S]."
         )
     if start is not None:
-        found["start"] = _start_law(source, start, tuple(range(shape[2])))
+        found["start"] = start_law(source, start, tuple(range(shape[2])))
     try:
         mdp = MDP.from_arrays(**found, gamma=gamma, layout=layout or ("sas" if shape[0] == shape[2] else "ass"))
     except ValueError as error:
@@ -151,7 +151,8 @@ def _of_arrays(
     return _labelled(mdp, tuple(range(mdp.num_states)), tuple(range(mdp.num_actions)), (*arrays, *unread))
 
 
-def _start_law(source: str, start: Any, states: tuple[Any, ...]) -> Array:
+def start_law(source: str, start: Any, states: tuple[Any, ...]) -> Array:
+    """The law `[S]` that a label, or a mapping from labels to probabilities, stands for; None for None."""
     if start is None:
         return None
     weights = start if isinstance(start, Mapping) else {str(start): 1.0}

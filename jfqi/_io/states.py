@@ -52,7 +52,9 @@ def read_visited(
         goes_on = table.mask(moves.next_state[~moves.done])
         state = read_features(table, columns[0], table.mask(moves.state) | (goes_on & (len(columns) == 1)))
         following = state if len(columns) == 1 else read_features(table, columns[1], goes_on)
-        return Visited(state[moves.state], following[moves.next_state], moves.next_state >= 0, (), tuple(columns[0]))
+        state, following = state[moves.state], following[moves.next_state]
+        following[moves.done] = state[moves.done]
+        return Visited(state, following, moves.next_state >= 0, (), tuple(columns[0]))
     labels, ids = encode(table, columns, exact, given)
     table.require((ids[0] >= 0) | ~table.mask(moves.state), columns[0][0], "each step needs a state")
     following = np.where(moves.next_state >= 0, ids[-1][moves.next_state], -1)

@@ -103,6 +103,8 @@ class Table:
         values = text.cast(pl.Float64, strict=False)
         if values.null_count() > text.null_count() or self.decimal == "," or self.separator == ";":
             text = text.str.strip_chars().str.replace("−", "-", literal=True)
+            spaced = text.str.contains(r"^[+-]?[1-9]\d{0,2}(\s\d{3})+([.,]\d*)?$").fill_null(False)
+            text = text.str.replace_all(r"\s", "").zip_with(spaced, text) if spaced.any() else text
             values = self._with_point(name, text).cast(pl.Float64, strict=False)
             readable = values.is_not_null() | text.fill_null("").str.to_lowercase().is_in(MISSING)
             mend = "it must be a plain number" + f", with {self.decimal!r} as its decimal mark" * bool(self.decimal)
@@ -124,9 +126,9 @@ class Table:
                 self.require(~marked, name, mend)
             return text.str.replace(",", ".", literal=True)
         group = "." if self.decimal == "," else ","
-        grouped = text.str.contains(rf"^[+-]?[1-9]\d{{0,2}}([{group}\s]\d{{3}})+([{self.decimal}]\d*)?$")
+        grouped = text.str.contains(rf"^[+-]?[1-9]\d{{0,2}}([{group}]\d{{3}})+([{self.decimal}]\d*)?$")
         # A stray mark becomes "?", which no number holds.
-        text = text.str.replace_all(rf"[{group}\s]", "").zip_with(grouped, text.str.replace(f"[{group}]", "?"))
+        text = text.str.replace_all(f"[{group}]", "").zip_with(grouped, text.str.replace(f"[{group}]", "?"))
         return text.str.replace(",", ".", literal=True)
 
     def finite(self, name: str, where: Array = True) -> Array:

@@ -1,0 +1,101 @@
+"""What `solve` and `fit` share: a policy in the user's labels, shown, written as CSV or given as JSON."""
+
+import argparse
+import csv
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from jfqi._base.precision import Array
+from jfqi._cli.output import print_facts, printable, require_not_an_input, to_json, whole_file
+from jfqi._io.files import FORMATS
+
+Columns = dict[str, Sequence[Any]]
+
+_SHOWN_ROWS = 20
+# A spreadsheet computes a cell that opens with one of these. A signed number, or signs alone, it just shows.
+_FORMULA = re.compile(r"(?![-+]+$|[-+][\d.,]+([eE][-+]?\d+)?%?$)\s*[-+=@＝＋－＠]\s*\S")
+
+
+def add_policy_options(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--gamma", type=float, required=True, metavar="G", help="the discount, from 0 to 1")
+    parser.add_argument("--out", metavar="FILE", help="write the policy to this CSV file")
+    parser.add_argument("--json", action="store_true", help="print JSON, with the policy in it unless --out is given")
+    parser.add_argument(
+        "--verbatim", action="store_true", help="in the file, put no ' before labels that a spreadsheet would compute"
+    )
+
+
+def require_writable(out: str | None, *inputs: str | None) -> None:
+    """Finds a bad --out before the work is done."""
+    if out is None:
+        return
+    require_not_an_input(out, *inputs)
+    if Path(out).suffix.lower() in (".json", ".gz", ".xlsx") or FORMATS.get(Path(out).suffix.lower(), "CSV") != "CSV":
+        raise ValueError(f"{out}: the policy is written as CSV, so give a name that ends in .csv.")
+    if not Path(out).resolve().parent.is_dir():
+        raise ValueError(f"cannot write {out}: its folder does not exist.")
+
+
+def labelled(states: Sequence[Any], actions: Sequence[Any], policy: Array, value: Array, acts: Array) -> Columns:
+    """One row for each state that `acts`."""
+    rows = acts.nonzero()[0]
+    return {
+        "state": [states[state] for state in rows.tolist()],
+        "action": [actions[action] for action in policy[rows].tolist()],
+        "value": (value[rows] + 0.0).tolist(),
+    }
+
+
+def report(arguments: argparse.Namespace, policy: Columns, facts: list[tuple[str, str]], data: dict[str, Any]) -> None:
+    """Writes the file first, so that nothing is printed of a run that then fails."""
+    size, guarded = len(policy["value"]), 0
+    if arguments.out is not None:
+        guarded = _write(arguments.out, policy, arguments.verbatim)
+    if arguments.json:
+        if arguments.out is None:
+            data = data | {
+                "policy": [dict(zip(policy, row, strict=True)) for row in zip(*policy.values(), strict=True)]
+            }
+        print(to_json(data | {"out": arguments.out, "guarded_labels": guarded}))
+        return
+    print_facts(facts)
+    if arguments.out is None:
+        _show(policy)
+        return
+    print_facts([("policy", f"{size:,} row(s) written to {arguments.out}")])
+    if guarded:
+        note = f"{guarded:,} would be formulas in a spreadsheet, so each has a ' before it; --verbatim leaves it out"
+        print_facts([("guarded labels", note)])
+
+
+def _write(path: str, policy: Columns, verbatim: bool) -> int:
+    """Returns how many different labels had to be guarded."""
+    texts = {cell for column in (policy, *policy.values()) for cell in column if isinstance(cell, str)}
+    guarded = {} if verbatim else {text: f"'{text}" for text in texts if _FORMULA.match(text)}
+    # Where semicolons or tabs part the columns, a bare label could be split, and its tail computed.
+    splittable = any(re.search("[;\t\r]", text) for text in texts)
+    with whole_file(path) as draft, draft.open("w", encoding="utf-8", newline="") as file:
+        writer = csv.writer(
+            file,
+            delimiter="\t" if draft.suffix.lower() in (".tsv", ".tab") else ",",
+            lineterminator="\n",
+            quoting=csv.QUOTE_NONNUMERIC if splittable else csv.QUOTE_MINIMAL,
+        )
+        for row in (policy, *zip(*policy.values(), strict=True)):
+            writer.writerow([guarded.get(cell, cell) for cell in row])
+    return len(guarded)
+
+
+def _show(policy: Columns) -> None:
+    def text(name: str, cell: Any) -> str:
+        return f"{cell:.10g}" if isinstance(cell, float) and name not in ("state", "action") else printable(cell)
+
+    columns = [[printable(name), *(text(name, cell) for cell in cells[:_SHOWN_ROWS])] for name, cells in policy.items()]
+    widths = [max(map(len, column)) for column in columns]
+    print()
+    for row in zip(*columns, strict=True):
+        print("  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip())
+    if (hidden := len(policy["value"]) - _SHOWN_ROWS) > 0:
+        print(f"and {hidden:,} more; --out FILE writes them all")
