@@ -43,8 +43,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         return _fail("interrupted", 130)
     except BrokenPipeError:
-        # Python flushes standard output again on exit, and would complain.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        _drop_output()
         return 1
     except MemoryError:
         return _fail("out of memory")
@@ -53,6 +52,15 @@ def main(argv: Sequence[str] | None = None) -> int:
     return 0
 
 
+def _drop_output() -> None:
+    """Python flushes standard output again on exit, and would complain."""
+    os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+
+
 def _fail(message: str, status: int = 1) -> int:
+    try:
+        sys.stdout.flush()
+    except OSError:
+        _drop_output()
     print(f"jfqi: {printable(message)}", file=sys.stderr)
     return status

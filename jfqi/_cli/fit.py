@@ -19,7 +19,9 @@ from jfqi._model.planning import solve
 from jfqi._trust.certificate import Certificate, certify
 from jfqi.regressors import KNN, Kernel, Table
 
-_MOST_ITERATIONS = 100_000
+_MOST_ITERATIONS = 1_000_000
+# Undiscounted values may never settle, and the user should learn so soon.
+_MOST_UNDISCOUNTED_ITERATIONS = 10_000
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -108,7 +110,8 @@ def _fit_features(log: Log, arguments: argparse.Namespace) -> tuple[Columns, dic
 
 def _iterate(regressor: Any, data: Any, arguments: argparse.Namespace) -> Fit:
     given = arguments.iterations is not None
-    fit = fqi(regressor, data, arguments.gamma, arguments.iterations if given else _MOST_ITERATIONS)
+    most = _MOST_ITERATIONS if arguments.gamma < 1 else _MOST_UNDISCOUNTED_ITERATIONS
+    fit = fqi(regressor, data, arguments.gamma, arguments.iterations if given else most)
     if fit.status == "diverged":
         raise ValueError("The values grow without bound. Mark the endings, or use a lower --gamma.")
     if fit.status != "converged" and not given:

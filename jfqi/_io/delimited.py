@@ -47,6 +47,9 @@ def read_delimited(source: str, data: bytes, known: set[str]) -> Table:
     if b'"' in data:
         breaks = frame.select(pl.sum_horizontal(pl.all().str.count_matches("\n", literal=True))).to_series()
         lines[1:] += breaks.cum_sum().to_numpy()[:-1].astype(np.int32)
+    if f'{separator} "'.encode() in data:
+        # After a separator and a space, the parser takes quotes for part of the value.
+        frame = frame.select(pl.all().str.replace(r'^ +"(.*)"\s*$', "${1}"))
     empty = np.arange(frame.height)
     for column in frame:
         cells = column if len(empty) == frame.height else column.gather(empty)

@@ -51,10 +51,9 @@ def groups(table: Table, names: list[str]) -> Array:
 
 
 def _tidy(cells: pl.Series) -> pl.Series:
-    """Text without the spaces around it. Quotes after a separator's space belong to the file, not the label."""
     import polars as pl
 
-    return cells.cast(pl.String).str.replace(r'^ +"(.*)"\s*$', "${1}").str.strip_chars()
+    return cells.cast(pl.String).str.strip_chars()
 
 
 def _keys(cells: pl.Series) -> pl.Series:

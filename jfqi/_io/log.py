@@ -90,7 +90,7 @@ def log_of(
     action_labels, action = _actions(table, parts, exact_labels, actions)
     reward = table.numbers(parts.need("reward")[0])
     moves = read_moves(table, parts, _idle(action, action_labels, reward), reward, alignment)
-    _require_nothing_overlooked(table, parts, named, told=bool(episode_ends or time_limit))
+    _require_nothing_overlooked(table, parts, told=bool(episode_ends or time_limit))
     table.require(~table.mask(moves.action) | (action >= 0), parts.need("action")[0], "each step needs an action")
     paid = ~table.mask(moves.reward) | np.isfinite(reward)
     table.require(paid, parts.need("reward")[0], "it must be a finite number")
@@ -137,22 +137,18 @@ def _idle(action: Array, labels: tuple[Any, ...], reward: Array) -> Array:
     return (action < 0) | (absent[action] & np.isnan(reward))
 
 
-def _require_nothing_overlooked(table: Table, parts: Parts, named: Mapping[str, Names], told: bool) -> None:
+def _require_nothing_overlooked(table: Table, parts: Parts, told: bool) -> None:
     """Stops at a column of unusual name that would change the log's meaning if it is what it seems."""
-    import polars as pl
-
     state, following = parts.states()
     first, final = (parts.columns.index(name) for name in (state[0], state[-1]))
-    if not (following or named.get("state")) and first < parts.columns.index(parts.need("action")[0]) < final:
+    if not (following or "state" in parts.named) and first < parts.columns.index(parts.need("action")[0]) < final:
         raise ValueError(
             f"{table.source}: {quoted(state)} may be one state's features, or a state and its next state. "
             "Name them with state=NAMES and next_state=NAMES."
         )
+    seen = _sample(table, state[0])
     for name in parts.unused:
-        if table.frame[name].dtype.is_nested() or table.frame[state[0]].dtype.is_nested():
-            cells = seen = set()
-        else:
-            cells, seen = (set(table.frame[at].head(10_000).drop_nulls().cast(pl.String)) for at in (name, state[0]))
+        cells = _sample(table, name)
         like_states = len(cells & seen) > max(2, len(cells | seen) / 2) and not parts.find("episode")
         if not following and (
             like_states or re.match(r"next(?!act)|(prev|previous|old|new|last)(s$|state|obs)", plain(name))
@@ -166,3 +162,8 @@ def _require_nothing_overlooked(table: Table, parts: Parts, named: Mapping[str, 
                 f"{table.source}: there is no done column, but {name!r} holds flags. If they mark endings, say "
                 f"done={name!r}; if not, ignore={name!r}."
             )
+
+
+def _sample(table: Table, name: str) -> set[str]:
+    column = table.frame[name]
+    return set() if column.dtype.is_nested() else set(map(str, column.head(10_000).drop_nulls().to_list()))

@@ -34,8 +34,8 @@ USUAL = {
         "probability": ["probability probabilities prob transitionprobability", "p pr"],
     }.items()
 }
-# These may name a row as well as an episode, so they count only if their values repeat.
-OWNER = re.compile(r"(patient|subject|user|customer|session|game|run|trial|mdp|sequence)(id)?|id")
+# In a log of steps, these tell episodes apart if no column is called so.
+OWNER = re.compile(r"(patient|subject|user|customer|session|game|run|mdp|sequence)(id)?|id")
 CLOCKS = USUAL["step"][-1]
 _FEATURE = re.compile(
     r"(state|obs|observation|feature|feat)s?[\W_]+\w.*|(state|obs|observation|feature|feat|s|x|f)s?_?\d+"
@@ -72,6 +72,7 @@ class Parts:
         self.source, self.columns = source, list(columns)
         named = {**named, "ignore": [name for name in listed(named.get("ignore")) if name not in unread]}
         self.taken = {part: [self._match(part, name) for name in listed(names)] for part, names in named.items()}
+        self.named = {part for part, chosen in self.taken.items() if chosen}
         for part, chosen in self.taken.items():
             if len(chosen) > 1 and part not in ("state", "next_state", "action", "episode", "ignore"):
                 raise ValueError(f"{source}: {part} takes one column, not {quoted(chosen)}.")

@@ -39,6 +39,7 @@ def read_visited(
     sides = [table.spread(names) for names in parts.states() if names]
     spread, names = sides[0]
     if states_are is None and given is None and (len(names) > 1 or is_continuous(spread, names[0])):
+        _require_no_words(spread, names)
         states_are = "features"
     if states_are == "features":
         sides = [spread_vectors(*side) for side in sides]
@@ -61,11 +62,21 @@ def read_visited(
     return Visited(ids[0][moves.state], following, following >= 0, labels)
 
 
+def _require_no_words(table: Table, names: list[str]) -> None:
+    import polars as pl
+
+    for name in names:
+        cells = table.scalars(name).head(_SAMPLE).drop_nulls()
+        if len(cells) and cells.dtype in (pl.String, pl.Categorical) and all(cell[:1].isalpha() for cell in cells):
+            mend = "features must be numbers. To join the state's columns into one label, say states_are='labels'"
+            table.require(table.frame[name].is_null().to_numpy(), name, mend)
+
+
 def is_continuous(table: Table, name: str) -> bool:
     """Whether a column holds fractions that seldom repeat, and so measures rather than names."""
     import polars as pl
 
-    cells = table.frame[name].drop_nulls()
+    cells = table.scalars(name).drop_nulls()
     cells = cells.gather_every(len(cells) // _SAMPLE + 1).cast(pl.String).str.strip_chars()
     fraction = r"\.\d*[1-9]|\de-\d"
     numeric = cells.str.contains(r"^[\[(]?[-+\d\s.,eE]*[\])]?$|^NaN$").all()

@@ -87,10 +87,15 @@ class Table:
 
     def scalars(self, name: str) -> pl.Series:
         """A column with one value in each row. Vectors of one entry count."""
+        import polars as pl
+
         table, names = self.spread([name])
         if len(names) > 1:
             raise ValueError(f"{self.source}: column {name!r} has {len(names)} values in each row, but needs one.")
-        return table.frame[names[0]]
+        column = table.frame[names[0]]
+        if column.dtype in (pl.Object, pl.Binary, pl.Duration):
+            raise ValueError(f"{self.source}: column {name!r} must hold numbers or text, not {column.dtype} values.")
+        return column
 
     def numbers(self, name: str) -> Array:
         """A column in float64, with NaN for missing values."""
@@ -99,6 +104,8 @@ class Table:
         column = self.scalars(name)
         if column.dtype.is_numeric() or column.dtype in (pl.Boolean, pl.Null):
             return column.cast(pl.Float64).to_numpy()
+        if column.dtype.is_temporal():
+            raise ValueError(f"{self.source}: column {name!r} must hold numbers, not {column.dtype} values.")
         text = column.cast(pl.String)
         values = text.cast(pl.Float64, strict=False)
         if values.null_count() > text.null_count() or self.decimal == "," or self.separator == ";":
