@@ -1,12 +1,12 @@
 """A log as episodes: their returns, and how far a mean of returns can stray."""
 
 import dataclasses
-from typing import Any
 
+import jax
 import numpy as np
 
 from jfqi._base import checks
-from jfqi._base.precision import Array
+from jfqi._base.precision import Array, is_concrete, namespace
 from jfqi._model.data import Dataset
 
 # A long sum of rewards may pass a declared end of its range by this share of the range.
@@ -15,122 +15,87 @@ _ROUNDING = 1e-9
 
 @dataclasses.dataclass(frozen=True)
 class Episodes:
-    """The rows of a log of state ids, episode by episode in order of first appearance.
+    """A log of state ids, episode by episode in order of first appearance.
 
     Attributes:
-        row: The place of each row in the log, `[n]`.
+        log: The rows in that order.
+        row: The place of each in the original log, `[n]`.
         first: Whether the row opens an episode, `[n]`.
-        ended: For each episode, whether it truly ended. The others were cut.
+        last: The row that closes its episode, `[n]`.
+        valid: False if a traced log is not made of episodes. There, episode ids must not fall.
     """
 
+    log: Dataset
     row: Array
     first: Array
-    ended: Array
+    last: Array
+    valid: Array
 
     @classmethod
     def of(cls, data: Dataset) -> "Episodes":
         """Without an episode column, the rows are taken in order, and each ending closes an episode."""
-        state, next_state, done = map(np.asarray, (data.state, data.next_state, data.done))
-        if data.episode is None:
-            row, first = np.arange(len(data)), np.append(True, done[:-1])
-        else:
-            _, opening, label = np.unique(np.asarray(data.episode), return_index=True, return_inverse=True)
+        xp, row, valid = namespace(data), np.arange(len(data), dtype=np.int32), np.True_
+        log = jax.tree.map(xp.asarray, data)
+        if log.episode is not None and xp is not np:
+            valid = (log.episode[1:] >= log.episode[:-1]).all()
+        elif log.episode is not None and (log.episode[1:] < log.episode[:-1]).any():
+            _, opening, label = np.unique(log.episode, return_index=True, return_inverse=True)
             row = np.argsort(opening[label], kind="stable")
-            first = np.append(True, np.diff(label[row]) != 0)
-        before, after = row[:-1], row[1:]
+            log = log.take(row)
+        breaks = log.done[:-1] if log.episode is None else log.episode[1:] != log.episode[:-1]
 
         def describe(k: int) -> str:
-            fate = "ends its episode" if done[before[k]] else f"leads to state {next_state[before[k]]}"
+            fate = "ends its episode" if log.done[k] else f"leads to state {log.next_state[k]}"
             return (
-                f"The log is not made of episodes: row {before[k]} {fate}, but row {after[k]} goes on from state "
-                f"{state[after[k]]}. Give each unbroken run of rows its own `episode` id, and keep its rows in order."
+                f"The log is not made of episodes: row {row[k]} {fate}, but row {row[k + 1]} goes on from state "
+                f"{log.state[k + 1]}. Give each unbroken run of rows its own `episode` id, and keep its rows in order."
             )
 
-        checks.require(first[1:] | (~done[before] & (next_state[before] == state[after])), describe)
-        return cls(row, first, done[row[np.append(first[1:], True)]])
+        valid &= checks.require(breaks | (~log.done[:-1] & (log.next_state[:-1] == log.state[1:])), describe)
+        first = xp.concatenate([np.ones(1, bool), breaks])
+        owner = xp.cumsum(first, dtype=np.int32)
+        return cls(log, row, first, xp.searchsorted(owner, owner, side="right") - 1, valid)
 
     @property
-    def lengths(self) -> Array:
-        return np.diff(np.flatnonzero(self.first), append=len(self.first))
+    def ended(self) -> Array:
+        """Whether the row's episode truly ends, `[n]`. The others are cut."""
+        return self.log.done[self.last]
 
     @property
-    def owner(self) -> Array:
-        """The episode of each row, `[n]`."""
-        return np.cumsum(self.first) - 1
+    def ahead(self) -> Array:
+        """How many rows of its episode follow each row, `[n]`."""
+        return self.last - np.arange(len(self.last), dtype=np.int32)
 
-    def returns(self, data: Dataset, gamma: float) -> Array:
-        """The discounted sum of the logged rewards from each row on, `[n]`."""
-        total, owner, reach = np.asarray(data.reward, np.float64)[self.row], self.owner, 1
-        longest = self.lengths.max()
-        while reach < longest:
-            total[:-reach] += np.where(owner[:-reach] == owner[reach:], gamma**reach * total[reach:], 0)
+    def returns(self, gamma: Array) -> Array:
+        """The discounted sum of the logged rewards from each row on, `[n]`. Each pass doubles the reach."""
+        xp, ahead = namespace(self.log, gamma), self.ahead
+        total, reach = self.log.reward.astype(np.float64), 1
+        while reach <= (ahead.max() if is_concrete(ahead) else len(ahead)):
+            total = total + xp.where(ahead >= reach, gamma**reach * xp.roll(total, -reach), 0)
             reach *= 2
         return total
 
-    def require_within(self, returns: Array, span: tuple[float, float]) -> None:
-        """Checks the returns of the episodes that ended against a declared `value_range`."""
-        low, high = span
-        margin = _ROUNDING * max(abs(low), abs(high))
-        checks.require(
-            ~self.ended[self.owner] | ((returns >= low - margin) & (returns <= high + margin)),
+    def onward(self, gamma: Array) -> Array:
+        """The weight, as of the next step, of the value at which the row's episode is cut; 0 if it ends."""
+        return namespace(self.log, gamma).where(self.ended, 0, gamma ** self.ahead.astype(np.float64))
+
+    def mean(self, values: Array) -> Array:
+        """The mean over episodes of `values` `[n]` at their first rows."""
+        return namespace(values, self.first).where(self.first, values, 0).sum() / self.first.sum()
+
+    def require_within(self, returns: Array, span: tuple[float, float]) -> Array:
+        """Checks the returns of the episodes that end against a declared `value_range`."""
+        margin = _ROUNDING * max(map(abs, span))
+        return checks.require(
+            ~self.ended | ((returns >= span[0] - margin) & (returns <= span[1] + margin)),
             lambda k: (
                 f"The return from row {self.row[k]} on is {returns[k]:.8g}, outside value_range {span}; widen it."
             ),
         )
 
-    def mean_return_interval(
-        self, returns: Array, gamma: float, span: tuple[float, float], delta: float
-    ) -> tuple[float, float]:
+    def interval(self, returns: Array, gamma: float, span: tuple[float, float], delta: float) -> tuple[Array, Array]:
         """Hoeffding's interval on the expected return. What follows a cut is given its worst and best value."""
-        low, high = span
-        logged, rest = returns[self.first], np.where(self.ended, 0, gamma ** self.lengths.astype(np.float64))
-        radius = (high - low) * np.sqrt(np.log(2 / delta) / (2 * len(logged)))
-        least, most = (np.clip(logged + rest * end, low, high).mean() for end in span)
-        return float(max(least - radius, low)), float(min(most + radius, high))
-
-
-def as_range(name: str, value: Any) -> tuple[float, float]:
-    ends = checks.as_numbers(name, value, np.float64)
-    if ends.shape != (2,) or not np.isfinite(ends).all() or ends[0] > ends[1]:
-        raise ValueError(f"{name} is {value!r}; it must be two finite numbers, (lowest, highest).")
-    return float(ends[0]), float(ends[1])
-
-
-def as_delta(delta: Any) -> float:
-    value = checks.as_numbers("delta", delta, np.float64)
-    if value.ndim or not 0 < value < 1:
-        raise ValueError(f"delta is {delta!r}; it must be one number strictly between 0 and 1.")
-    return float(value)
-
-
-def require_rewards_within(data: Dataset, reward_range: Any) -> tuple[float, float]:
-    low, high = as_range("reward_range", reward_range)
-    reward = np.asarray(data.reward)
-    checks.require(
-        (reward >= low) & (reward <= high),
-        lambda row: (
-            f"reward[{row}] is {reward[row]}, outside reward_range {(low, high)}. "
-            "Declare a range that holds every reward that can ever be paid."
-        ),
-    )
-    return low, high
-
-
-def range_of_returns(gamma: float, rewards: tuple[float, float] | None, value_range: Any) -> tuple[float, float]:
-    """Where the return from any step on must lie, given the declared ranges of rewards and of returns."""
-    low, high = -np.inf, np.inf
-    if rewards is not None:
-        steps = 1 / (1 - gamma) if gamma < 1 else np.inf
-        low = rewards[0] if rewards[0] >= 0 else rewards[0] * steps
-        high = rewards[1] if rewards[1] <= 0 else rewards[1] * steps
-    if value_range is not None:
-        declared = as_range("value_range", value_range)
-        if declared[0] > high or declared[1] < low:
-            raise ValueError(f"value_range is {declared}, but reward_range puts every return in {(low, high)}.")
-        low, high = max(low, declared[0]), min(high, declared[1])
-    if not np.isfinite(high - low):
-        raise ValueError(
-            f"At gamma {gamma:g} the range of the rewards does not bound a return. Use a lower gamma, or declare "
-            "value_range=(lowest, highest), which must hold the return from any step on, under any policy."
-        )
-    return low, high
+        xp, (low, high) = namespace(returns), span
+        radius = (high - low) * xp.sqrt(np.log(2 / delta) / (2 * self.first.sum()))
+        least, most = (self.mean(xp.clip(returns + gamma * self.onward(gamma) * end, low, high)) for end in span)
+        return xp.maximum(least - radius, low), xp.minimum(most + radius, high)

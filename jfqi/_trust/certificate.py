@@ -8,7 +8,8 @@ import numpy as np
 from jfqi._base import checks
 from jfqi._base.precision import Array, float64, is_concrete
 from jfqi._base.records import record
-from jfqi._learning.episodes import Episodes, as_delta, range_of_returns, require_rewards_within
+from jfqi._learning.episodes import Episodes
+from jfqi._learning.ranges import as_delta, as_range, range_of_returns, require_rewards_within
 from jfqi._model.counts import Counts, count, table_shape
 from jfqi._model.data import Dataset
 from jfqi._model.mdp import as_policy
@@ -105,7 +106,8 @@ def certify(
         raise ValueError("certify cannot be traced; call it outside jit and vmap.")
     gamma, delta = float(checks.as_gamma(gamma)), as_delta(delta)
     counts = count(data, _shape_of(data, policy, start) if shape is None else tuple(shape))  # type: ignore[arg-type]
-    rewards = require_rewards_within(data, reward_range)
+    rewards = as_range("reward_range", reward_range)
+    require_rewards_within(data, rewards)
     returns_span = range_of_returns(gamma, rewards, value_range)
     S, A = counts.visits.shape
     declared = None if shape is None else S
@@ -129,14 +131,14 @@ def certify(
 
     behaviour: tuple[Any, Any] = (None, None)
     if episodes is not None:
-        returns, number = episodes.returns(data, gamma), len(episodes.ended)
+        returns, number = episodes.returns(gamma), episodes.first.sum()
         if value_range is not None:
             episodes.require_within(returns, returns_span)
-        first, hits = np.unique(np.asarray(data.state)[episodes.row[episodes.first]], return_counts=True)
+        first, hits = np.unique(episodes.log.state[episodes.first], return_counts=True)
         starts = Laws.of_counts(np.zeros_like(first), first, hits, S, Budget(_SIDE_SHARE * delta, 1, declared))
         if start is None or _is_possible(start, first, starts):
             chance = _SIDE_SHARE * delta / (number * (number + 1.0))
-            behaviour = episodes.mean_return_interval(returns, gamma, worst.span, chance)
+            behaviour = episodes.interval(returns, gamma, worst.span, chance)
 
     def from_start(side: WorstCase, v: Array) -> float:
         mean = side.least_mean(starts, v)[0] if start is None else start @ v
