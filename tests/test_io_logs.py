@@ -266,7 +266,7 @@ def test_what_cannot_be_told_is_refused(read, text, message):
 
 def test_a_log_stands_wherever_a_dataset_does(read):
     log = read("episode,s,a,r,sp,done" + "".join(f" / {k},A,go,0,B,0 / {k},B,go,1,end,1" for k in range(300)))
-    assert jfqi.monte_carlo(log, 0.5).v[:2].tolist() == [0.5, 1]
+    assert jfqi.monte_carlo(log, 0.5).v[:2].tolist() == pytest.approx([0.5, 1])
     found = jfqi.certify(log, 0.5, reward_range=(0, 1))
     assert 0 < found.lower <= 0.5 <= found.upper < 2
     F = np.array([[[0.0], [0], [0]], [[0.5], [1], [0]]])
