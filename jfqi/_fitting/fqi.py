@@ -71,7 +71,10 @@ def fqi(
     # A finite class repeats within N + 1 steps. Rounding up lets runs of different lengths share a compilation.
     longest = min(iterations, 2 * fitter.memory + 1 if stacked else _LONGEST_HISTORY)
     capacity = power_of_two(2 * longest - 1, least=64 if stacked else 1024)
-    run, kept = _run(getattr(fitter, "stepper", fitter), fitter.start(init), iterations, tolerance, capacity, keep)
+    first = fitter.start(init)
+    if hasattr(fitter, "shortcut") and not keep:
+        first = fitter.shortcut(first, iterations, tolerance)
+    run, kept = _run(getattr(fitter, "stepper", fitter), first, iterations, tolerance, capacity, keep)
     if stacked and is_concrete(run):
         require_answer(run.residuals[0], fitter.problem.bellman.allowed, F=fitter.F)
 

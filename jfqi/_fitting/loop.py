@@ -31,6 +31,9 @@ class Fitter(Protocol):
     - `contraction`: a bound on the factor by which a step scales sup-norm distances; inf if none is known.
     - `diverges(run)`: whether a run that used all its iterations is on its way to infinity.
     - `on_host`, if `step` cannot be traced.
+
+    Any fitter may have a `stepper`, a copy without the parts that the loop does not need, and a
+    `shortcut(first, iterations, tolerance)`, a later start that leads to the same answer.
     """
 
     @property
@@ -71,6 +74,8 @@ class Run:
         residuals: sup |f_k − f_{k−1}| for k = 1, 2, ….
         kept: The iterates f_1, f_2, … stacked, or None.
         scale: The largest magnitude in f_0 and f_1.
+        residual: The last one. Reading it from the history would make XLA copy that at every step.
+        recent: Likewise the last identities, latest first.
     """
 
     iterate: Any
@@ -83,6 +88,8 @@ class Run:
     residuals: Array
     kept: Any
     scale: Array
+    residual: Array
+    recent: Array
 
 
 def scramble(bits: Array, counter: Array) -> Array:
@@ -105,7 +112,8 @@ def begin(fitter: Fitter, first: Any, iterations: Array, capacity: int, keep: bo
     stop = jnp.where(fitter.valid, iterations, 0).astype(jnp.int32)
     status = jnp.where(fitter.valid, RAN_OUT, INVALID).astype(jnp.int32)
     history = jnp.full(capacity, -1, jnp.int64), jnp.full(capacity, jnp.nan, jnp.float64)
-    return Run(first, zero, stop, status, zero, zero, *history, kept, jnp.abs(fitter.watch(first)).max())
+    scale, recent = jnp.abs(fitter.watch(first)).max(), jnp.zeros(min(fitter.memory, capacity), jnp.int64)
+    return Run(first, zero, stop, status, zero, zero, *history, kept, scale, np.float64(np.nan), recent)
 
 
 def _has_settled(fitter: Fitter, run: Run, residual: Array, size: Array, tolerance: Array) -> Array:
@@ -116,8 +124,7 @@ def _has_settled(fitter: Fitter, run: Run, residual: Array, size: Array, toleran
     if tolerance is None:
         tolerance = RELATIVE_TOLERANCE * size
     # Without a proven rate, the last two residuals estimate one. A run that grows, however little, has not settled.
-    observed = residual / run.residuals[(run.steps - 1) % len(run.residuals)]
-    rate = jnp.where(contraction < 1, contraction, jnp.maximum(observed, 0.5))
+    rate = jnp.where(contraction < 1, contraction, jnp.maximum(residual / run.residual, 0.5))
     close = (run.steps > 0) | (contraction < 1)
     close &= (rate < 1) & (residual * rate < tolerance * (1 - rate))
     return close | ((tolerance > 0) & (residual <= _ROUNDING * size))
@@ -133,8 +140,8 @@ def advance(fitter: Fitter, run: Run, iterate: Any, tolerance: Array) -> Run:
         # From here on the rewards are lost in the rounding of the values.
         finite &= size * EPS <= scale
 
-    lags = jnp.arange(1, min(fitter.memory, capacity) + 1, dtype=jnp.int32)
-    seen = (lags < steps) & (run.identities[(run.steps - lags) % capacity] == identity)
+    lags = jnp.arange(1, len(run.recent) + 1, dtype=jnp.int32)
+    seen = (lags < steps) & (run.recent == identity)
     repeats = seen.any() & (run.cycle_length == 0) & finite
     length = jnp.where(seen, lags, len(lags)).min()
     settled = _has_settled(fitter, run, residual, jnp.maximum(size, scale), tolerance) & (run.cycle_length == 0)
@@ -158,6 +165,8 @@ def advance(fitter: Fitter, run: Run, iterate: Any, tolerance: Array) -> Run:
         residuals=append(run.residuals, residual),
         kept=None if run.kept is None else jax.tree.map(append, run.kept, iterate),
         scale=scale,
+        residual=residual,
+        recent=jnp.append(identity, run.recent[:-1]),
     )
 
 

@@ -45,6 +45,7 @@ class Rows:
         shares: The probabilities there of the policy that is evaluated, `[n, A]`; None for the greedy one.
         tried: For features, the actions that have rows, `[A]`. For ids, the pairs that may be played, `[S, A]`.
         next_state: As logged; a row that ends has its own state here.
+        limits: The range to which next values are clipped, `[2]`, or None.
     """
 
     reward: Array
@@ -53,6 +54,7 @@ class Rows:
     shares: Array
     tried: Array
     next_state: Array
+    limits: Array = None
 
     @classmethod
     def of(cls, data: Any, policy: Any = None, *, generalises: bool = True) -> "Rows":
@@ -89,6 +91,8 @@ class Rows:
     def targets(self, next_q: Array, gamma: Array) -> Array:
         """y = r + γ V(s′), with no value after an ending, `[n]`."""
         xp = namespace(self, next_q, gamma)
+        if self.limits is not None:
+            next_q = xp.clip(next_q, self.limits[0], self.limits[1])
         if self.shares is None:
             onward = xp.where(self.open, next_q, -np.inf).max(1)
         else:

@@ -16,6 +16,7 @@ from jfqi._base.precision import Array, is_concrete, namespace
 from jfqi._base.records import record, static
 from jfqi._fitting.regression import RegressionFitter, Rows
 from jfqi._model.data import Dataset
+from jfqi.regressors._density import distinct_rows, nearest, wary_rows
 from jfqi.regressors._features import Encoder, as_positive, prepare
 
 MAX_WEIGHTS = 2**27
@@ -34,6 +35,8 @@ class KNN:
     Args:
         k: The number of neighbours.
         features: A function from states to `[m, d]`, or for ids a table `[S, d]`. By default the states.
+        pessimism: Keeps the policy near the log. A row's reward is lowered by this much for each unit of the
+            mean distance, in standardised features, from its next state to the 8 nearest logged states.
 
     >>> import jfqi
     >>> log = jfqi.Dataset([[0.0], [1.0], [4.0]], [0, 0, 0], [1.0, 3.0, 8.0], [[0.0]] * 3, done=[1, 1, 1])
@@ -42,11 +45,14 @@ class KNN:
     """
 
     k: int = 4
-    features: Any = dataclasses.field(default=None, kw_only=True)
+    _: dataclasses.KW_ONLY
+    features: Any = None
+    pessimism: float = 0.0
 
     def bind(self, data: Dataset, gamma: Array, policy: Any = None) -> RegressionFitter:
         k = checks.as_count("k", self.k)
         rows, encoder = prepare(self.features, data, policy, scale=True)
+        rows = wary_rows(rows, encoder(data.state), encoder(rows.next_state), self.pessimism)
         sites = _Sites(encoder(data.state), data.action, rows.num_actions)
         return _bind(_Smoother(sites, k, None), encoder, rows, gamma)
 
@@ -61,15 +67,19 @@ class Kernel:
         neighbours: Only this many nearest states get a weight. By default 24; with a given bandwidth, enough
             to reach 5 h beyond the nearest, as judged on 1024 of the next states.
         features: As in `KNN`.
+        pessimism: As in `KNN`.
     """
 
     bandwidth: float | None = None
     neighbours: int | None = None
-    features: Any = dataclasses.field(default=None, kw_only=True)
+    _: dataclasses.KW_ONLY
+    features: Any = None
+    pessimism: float = 0.0
 
     def bind(self, data: Dataset, gamma: Array, policy: Any = None) -> RegressionFitter:
         bandwidth = np.nan if self.bandwidth is None else as_positive("bandwidth", self.bandwidth)
         rows, encoder = prepare(self.features, data, policy, scale=True)
+        rows = wary_rows(rows, encoder(data.state), encoder(rows.next_state), self.pessimism)
         sites = _Sites(encoder(data.state), data.action, rows.num_actions)
         if self.neighbours is not None:
             neighbours = checks.as_count("neighbours", self.neighbours)
@@ -80,21 +90,6 @@ class Kernel:
             probes = encoder(rows.next_state[:: -(-len(data) // _PROBES)])
             neighbours = sites.most_within(probes, _REACH * bandwidth)
         return _bind(_Smoother(sites, neighbours, bandwidth), encoder, rows, gamma)
-
-
-def distinct_rows(points: Array) -> tuple[Array, Array]:
-    """The distinct rows in an order that keeps near ones together, and the place of each row among them."""
-    from scipy.spatial import cKDTree
-
-    order = np.lexsort(points.T)
-    ordered = points[order]
-    is_new = np.concatenate([[True], (ordered[1:] != ordered[:-1]).any(1)])
-    distinct = ordered[is_new]
-    nearby = cKDTree(distinct, balanced_tree=False, compact_nodes=False).indices
-    rank, place = np.empty(len(nearby), np.int32), np.empty(len(points), np.int32)
-    rank[nearby] = np.arange(len(nearby))
-    place[order] = rank[np.cumsum(is_new) - 1]
-    return distinct[nearby], place
 
 
 class _Sites:
@@ -138,10 +133,9 @@ class _Smoother:
         weight, site = np.zeros(shape), np.zeros(shape, np.int32)
         for action, (first, tree) in self.sites.trees.items():
             found = min(self.neighbours, tree.n)
-            distance, index = tree.query(points, np.arange(1, found + 1), workers=-1 if len(points) > 4096 else 1)
-            checks.require(index < tree.n, lambda *_: "A state is so far from the log that distances overflow.")
-            mass = self._mass(distance.T, self.sites.rows[first + index.T])
-            weight[:found, :, action], site[:found, :, action] = mass / mass.sum(0), first + index.T
+            distance, index = nearest(tree, points, found)
+            mass = self._mass(distance, self.sites.rows[first + index])
+            weight[:found, :, action], site[:found, :, action] = mass / mass.sum(0), first + index
         return weight, site
 
     def _mass(self, distance: Array, rows: Array) -> Array:

@@ -15,8 +15,9 @@ from jfqi._base.loops import map_blocks, take
 from jfqi._base.precision import Array, namespace
 from jfqi._base.records import record, static
 from jfqi._fitting.loop import scramble
-from jfqi._fitting.regression import RegressionFitter
+from jfqi._fitting.regression import RegressionFitter, Rows
 from jfqi._model.data import Dataset
+from jfqi.regressors._density import balanced_pool, wary_rows
 from jfqi.regressors._features import Encoder, as_positive, prepare, product
 
 _BLOCK_ROWS = 4096
@@ -30,7 +31,8 @@ Layers = list[tuple[Array, Array]]
 class MLP:
     """A float32 ReLU network with one output for each action, trained by Adam on standardised inputs and targets.
 
-    Each fit starts from the last one's weights, and its learning rate falls to 0 along a cosine.
+    Each fit starts from the last one's weights, and its learning rate falls to 0 along a cosine. Next values
+    are clipped to the range of returns that the log's rewards allow.
 
     Args:
         hidden: The width of each hidden layer.
@@ -38,7 +40,10 @@ class MLP:
         batch_size: Rows in each step, drawn with replacement. A log that is no longer is used whole.
         learning_rate: At the start of each iteration.
         seed: For the first weights and the batches.
+        balance: Whether to draw rows from sparse regions of the log more often. Otherwise the network
+            overlooks rare states, in which the rewards often lie.
         features: As in `KNN`.
+        pessimism: As in `KNN`.
     """
 
     hidden: tuple[int, ...] = (64, 64)
@@ -47,25 +52,47 @@ class MLP:
     batch_size: int = 256
     learning_rate: float = 0.01
     seed: int = 0
+    balance: bool = True
     features: Any = None
+    pessimism: float = 0.0
 
     def bind(self, data: Dataset, gamma: Array, policy: Any = None) -> RegressionFitter:
         gamma, seed = checks.as_gamma(gamma), checks.as_count("seed", self.seed, least=0)
         hidden = [checks.as_count("hidden", width) for width in np.atleast_1d(self.hidden)]
         rows, encoder = prepare(self.features, data, policy, scale=True)
         points, onward = (encoder(states).astype(np.float32) for states in (data.state, rows.next_state))
-        rng = np.random.default_rng(seed)
+        rows = wary_rows(rows, points, onward, self.pessimism)
+        rows = dataclasses.replace(rows, limits=_possible_returns(rows, gamma))
+        batch_size, rng = min(checks.as_count("batch_size", self.batch_size), len(data)), np.random.default_rng(seed)
         solver = _MLPSolver(
             points,
             data.action,
             onward,
+            balanced_pool(points) if self.balance and batch_size < len(data) else None,
             _first_layers(rng, [points.shape[1], *hidden, rows.num_actions]),
             rng.integers(2**32, size=2, dtype=np.uint32),
             np.float32(as_positive("learning_rate", self.learning_rate)),
             np.int32(min(checks.as_count("steps", self.steps), 2**31 - 1)),
-            min(checks.as_count("batch_size", self.batch_size), len(data)),
+            batch_size,
         )
         return RegressionFitter(solver, rows, gamma, partial(_NetworkQ, encoder=encoder))
+
+
+def _possible_returns(rows: Rows, gamma: Array) -> Array:
+    """The least and the greatest return of any run of the log's rewards, of which only the last may end it."""
+    xp = namespace(gamma)
+
+    def greatest(reward: Array) -> Array:
+        ending = reward.max(where=rows.done, initial=-np.inf)
+        if rows.done.all():
+            return ending
+        step = reward[~rows.done].max()
+        with np.errstate(divide="ignore"):
+            for_ever = step / (1 - gamma) if step else 0.0
+        return xp.maximum(for_ever, ending)
+
+    # f_k is a return of k steps, and f_0 is 0.
+    return xp.stack([xp.minimum(-greatest(-rows.reward), 0), xp.maximum(greatest(rows.reward), 0)])
 
 
 def _first_layers(rng: np.random.Generator, widths: list[int]) -> Layers:
@@ -123,6 +150,7 @@ class _MLPSolver:
     points: Array
     action: Array
     onward: Array
+    pool: Array
     first_layers: Layers
     first_key: Array
     learning_rate: Array
@@ -144,7 +172,7 @@ class _MLPSolver:
 
         def descend(step: Array, carry: tuple[Layers, Any]) -> tuple[Layers, Any]:
             layers, moments = carry
-            batch = table if self.batch_size == len(table) else take(table, _draw(offsets[1:], step, len(table)))
+            batch = table if self.batch_size == len(table) else take(table, self._draw(offsets[1:], step))
             updates, moments = _adam().update(jax.grad(_loss)(layers, batch), moments)
             rate = self.learning_rate * (1 + jnp.cos(np.float32(np.pi) * step / self.steps)) / 2
             return jax.tree.map(lambda part, update: part - rate * update, layers, updates), moments
@@ -153,17 +181,18 @@ class _MLPSolver:
         network = dataclasses.replace(network, layers=layers, moments=moments, key=offsets[0])
         return network, map_blocks(lambda points: network(points), _BLOCK_ROWS, self.onward)
 
+    def _draw(self, offsets: Array, step: Array) -> Array:
+        """A batch of row numbers. One hash of (random offset, step) is much cheaper than a fresh Threefry draw."""
+        bits = scramble(lax.bitcast_convert_type(offsets, jnp.uint64), step.astype(jnp.uint64)) >> np.uint64(32)
+        choices = len(self.points if self.pool is None else self.pool)
+        drawn = ((bits * np.uint64(choices)) >> np.uint64(32)).astype(jnp.int32)
+        return drawn if self.pool is None else take(self.pool, drawn)
+
 
 def _adam() -> Any:
     import optax
 
     return optax.scale_by_adam()
-
-
-def _draw(offsets: Array, step: Array, rows: int) -> Array:
-    """A batch of row numbers. One hash of (random offset, step) is much cheaper than a fresh Threefry draw."""
-    bits = scramble(lax.bitcast_convert_type(offsets, jnp.uint64), step.astype(jnp.uint64))
-    return (((bits >> np.uint64(32)) * np.uint64(rows)) >> np.uint64(32)).astype(jnp.int32)
 
 
 def _loss(layers: Layers, batch: Array) -> Array:

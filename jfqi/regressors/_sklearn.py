@@ -11,7 +11,7 @@ from jfqi._base.precision import Array, is_concrete
 from jfqi._base.records import record, static
 from jfqi._fitting.regression import RegressionFitter
 from jfqi._model.data import Dataset
-from jfqi.regressors._averagers import distinct_rows
+from jfqi.regressors._density import distinct_rows
 from jfqi.regressors._features import Encoder, prepare
 
 

@@ -8,8 +8,8 @@ import numpy as np
 from jfqi._base import checks
 from jfqi._base.loops import branch, segment_sum
 from jfqi._base.precision import Array, is_concrete, namespace
-from jfqi._base.records import record
-from jfqi._fitting.loop import Run, fingerprint
+from jfqi._base.records import record, static
+from jfqi._fitting.loop import RELATIVE_TOLERANCE, Run, fingerprint
 from jfqi._fitting.policies import choices, expected_values
 from jfqi._fitting.result import TableQ
 from jfqi._fitting.stacked import first_table, policy_table
@@ -19,6 +19,8 @@ from jfqi._model.data import Dataset
 from jfqi._model.mdp import MDP
 from jfqi._model.planning import evaluate, solve
 
+_LARGE = 2**18
+
 
 @dataclasses.dataclass(frozen=True)
 class Table:
@@ -26,6 +28,9 @@ class Table:
 
     An untried action has the value -inf: it is never preferred and never enters a max. A state that is reached
     but never acted in has the value `floor`, as has an untried action that an evaluated policy plays.
+
+    With 262,144 or more distinct outcomes, a run without `keep` that has enough iterations to be sure of
+    converging jumps ahead by policy iteration; `steps` and `residuals` then count from there.
 
     Args:
         floor: By default the lowest possible value, min(r, r / (1 − γ)), where r is the least mean reward of
@@ -49,8 +54,9 @@ class Table:
         # In the counted model an untried pair ends at once, so its value is what it pays.
         mean_reward = xp.where(guessed, self._floor(mdp, guessed), mdp.mean_reward)
         mdp = dataclasses.replace(mdp, mean_reward=mean_reward, allowed=tried | guessed)
-        discounted = is_concrete(mdp.gamma) and mdp.gamma < 1
-        return TableFitter(Bellman.of(mdp), guessed, shares, None if discounted else mdp)
+        # A contraction has no cycles to look for.
+        memory = 1 if is_concrete(mdp.gamma) and mdp.gamma < 1 else 64
+        return TableFitter(Bellman.of(mdp), guessed, shares, mdp, memory)
 
     def _floor(self, mdp: MDP, guessed: Array) -> Array:
         if self.floor is not None:
@@ -95,18 +101,14 @@ class TableFitter:
         bellman: Of the counted model, in which only tried and `guessed` pairs are allowed.
         guessed: The untried pairs whose value is needed, `[S, A]`.
         shares: The policy that is evaluated, `[S, A]`, or None.
-        undiscounted: The counted model, if γ may be 1.
+        mdp: That model.
     """
 
     bellman: Bellman
     guessed: Array
     shares: Array
-    undiscounted: MDP | None
-
-    @property
-    def memory(self) -> int:
-        # A contraction has no cycles.
-        return 1 if self.undiscounted is None else 64
+    mdp: Any
+    memory: int = static()
 
     @property
     def valid(self) -> Array:
@@ -125,6 +127,22 @@ class TableFitter:
         xp = namespace(table, self.bellman)
         return xp.where(self.guessed, self.bellman.mean_reward, xp.where(self.bellman.allowed, table, 0))
 
+    def shortcut(self, first: Array, iterations: int, tolerance: Array) -> Array:
+        """The fixed point by policy iteration, if the table is large and the run is sure to reach it; else f₀."""
+        mdp, gamma = self.mdp, self.bellman.gamma
+        if not is_concrete(self, first, tolerance) or len(mdp.outcomes.pair) < _LARGE or gamma == 1:
+            return first
+        reward_size = abs(mdp.mean_reward).max()
+        tolerance = RELATIVE_TOLERANCE * reward_size if tolerance is None else tolerance
+        if not gamma**iterations * (abs(first).max() + reward_size / (1 - gamma)) < tolerance:
+            return first
+        q = solve(mdp).q if self.shares is None else evaluate(mdp, self.shares).q
+        return np.where(mdp.allowed, q, 0)
+
+    @property
+    def stepper(self) -> "TableFitter":
+        return dataclasses.replace(self, mdp=None)
+
     def step(self, table: Array) -> Array:
         if self.shares is None:
             return self.bellman.backup(state_values(table, self.bellman.allowed))
@@ -137,9 +155,7 @@ class TableFitter:
         return fingerprint(table)
 
     def diverges(self, run: Run) -> Array:
-        mdp = self.undiscounted
-        if mdp is None:
-            return np.False_
+        mdp = self.mdp
 
         def is_unbounded() -> Array:
             try:
