@@ -34,7 +34,8 @@ class Episodes:
     @classmethod
     def of(cls, data: Dataset) -> "Episodes":
         """Without an episode column, the rows are taken in order, and each ending closes an episode."""
-        xp, row, valid = namespace(data), np.arange(len(data), dtype=np.int32), np.True_
+        xp, valid = namespace(data), np.True_
+        row: Array = np.arange(len(data))
         log = jax.tree.map(xp.asarray, data)
         if log.episode is not None and xp is not np:
             valid = (log.episode[1:] >= log.episode[:-1]).all()

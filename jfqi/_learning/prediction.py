@@ -12,7 +12,7 @@ from jfqi._base.loops import segment_sum
 from jfqi._base.precision import Array, float64, is_concrete, namespace
 from jfqi._base.records import record
 from jfqi._learning.episodes import Episodes
-from jfqi._learning.ranges import as_delta, as_range, range_of_returns, require_rewards_within
+from jfqi._learning.ranges import as_delta, as_range, range_of_returns, require_faithful, require_rewards_within
 from jfqi._learning.updates import Updates, as_init, as_logs, fixed_point, learn, snapshots, stack, unlist
 from jfqi._model.counts import count
 from jfqi._model.data import Dataset
@@ -122,6 +122,8 @@ def monte_carlo(
     for run, episodes in enumerate(split):
         log, returns = episodes.log, episodes.returns(gamma)
         valid[run] &= episodes.valid
+        if span is not None:
+            require_faithful(logs[run])
         if rewards is not None:
             valid[run] &= require_rewards_within(logs[run], rewards)
         if span is not None and value_range is not None:

@@ -34,6 +34,21 @@ def require_rewards_within(data: Dataset, rewards: tuple[float, float]) -> Array
     )
 
 
+def require_faithful(data: Dataset) -> None:
+    """Refuses a log from `read_log` whose summary shows that its endings cannot be taken at face value."""
+    summary = getattr(data, "summary", None)
+    if summary is not None and summary.assumed_terminal:
+        raise ValueError(
+            f"No bounds can be given: that {summary.assumed_terminal:,} state(s) never acted in are endings is only "
+            "a guess. Confirm it with episode_ends='terminal', or deny it with episode_ends='cut'."
+        )
+    if summary is not None and summary.unusable_rows and summary.endings:
+        raise ValueError(
+            f"No bounds can be given: {summary.unusable_rows:,} step(s) lack a next state just because they did not "
+            "end, so endings look likelier than they are. Log each cut episode's final state."
+        )
+
+
 def range_of_returns(gamma: float, rewards: tuple[float, float] | None, value_range: Any) -> tuple[float, float]:
     """Where the return from any step on must lie, given the declared ranges of rewards and of returns."""
     low, high = -np.inf, np.inf

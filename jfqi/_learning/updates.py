@@ -141,7 +141,7 @@ def learn(
 
 @partial(jax.jit, static_argnames="kept")
 def _learn(runs: Updates, first: Array, allowed: Array, gamma: Array, step: Array, decay: Array, kept: int) -> Any:
-    run = partial(_run, kept=kept)
+    run: Callable[..., Any] = partial(_run, kept=kept)
     if jax.default_backend() == "cpu":
         run = _in_turn(run)
     return jax.vmap(run, (0, 0, 0, None, None, None))(runs, first, allowed, gamma, step, decay)

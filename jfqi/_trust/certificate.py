@@ -9,7 +9,7 @@ from jfqi._base import checks
 from jfqi._base.precision import Array, float64, is_concrete
 from jfqi._base.records import record
 from jfqi._learning.episodes import Episodes
-from jfqi._learning.ranges import as_delta, as_range, range_of_returns, require_rewards_within
+from jfqi._learning.ranges import as_delta, as_range, range_of_returns, require_faithful, require_rewards_within
 from jfqi._model.counts import Counts, count, table_shape
 from jfqi._model.data import Dataset
 from jfqi._model.mdp import as_policy
@@ -108,6 +108,7 @@ def certify(
     counts = count(data, _shape_of(data, policy, start) if shape is None else tuple(shape))  # type: ignore[arg-type]
     rewards = as_range("reward_range", reward_range)
     require_rewards_within(data, rewards)
+    require_faithful(data)
     returns_span = range_of_returns(gamma, rewards, value_range)
     S, A = counts.visits.shape
     declared = None if shape is None else S

@@ -76,7 +76,8 @@ class Laws:
         number, distinct = np.bincount(law, hits), np.bincount(law)
         level, laws = budget.level(number), np.arange(len(number))
         # Large logs repeat the same few counts.
-        _, sample, twin = np.unique(number[law] + 1j * hits, return_index=True, return_inverse=True)
+        counts = number[law].astype(np.int64) << 32 | hits.astype(np.int64)
+        _, sample, twin = np.unique(counts, return_index=True, return_inverse=True)
         total = number[law[sample]]
         ends = kl_interval(hits[sample] / total, total, budget.level(total), by_mass=budget.states is None)
         floor, ceiling = (end[twin] for end in ends)

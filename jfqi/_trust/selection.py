@@ -9,7 +9,7 @@ from jfqi._base import checks
 from jfqi._base.precision import Array, in_float64, is_concrete
 from jfqi._base.records import record, static
 from jfqi._kernel.updates import empirical_loss
-from jfqi._learning.ranges import as_delta, as_range, range_of_returns, require_rewards_within
+from jfqi._learning.ranges import as_delta, as_range, range_of_returns, require_faithful, require_rewards_within
 from jfqi._model.counts import Counts, count
 from jfqi._model.data import Dataset
 from jfqi._trust import bvft
@@ -95,6 +95,7 @@ def select(
     if reward_range is not None:
         rewards = as_range("reward_range", reward_range)
         require_rewards_within(data, rewards)
+        require_faithful(data)
         refuted = _refute(found, counts, gamma, rewards, range_of_returns(gamma, rewards, value_range), delta)
     scores, resolution = _score(found.F, counts, gamma, rule, resolutions)
     ranking = np.argsort(scores, kind="stable")
