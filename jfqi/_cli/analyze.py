@@ -1,0 +1,181 @@
+"""`jfqi analyze`: draws a log from a known model, runs FQI on it, and sets the result beside its guarantee."""
+
+import argparse
+import math
+import warnings
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+from jax import lax
+
+from jfqi import plots, problems
+from jfqi._base.checks import optional_import
+from jfqi._base.precision import Array, float64
+from jfqi._classes import closed_class
+from jfqi._cli import report
+from jfqi._cli.inputs import add_model_options, load_model
+from jfqi._cli.output import printable, to_json, whole_file
+from jfqi._kernel.updates import empirical_loss
+from jfqi._model.bellman import Bellman, state_values
+from jfqi._model.mdp import MDP, as_rho
+from jfqi._theory.analysis import Analysis, analyze
+from jfqi._theory.draws import MAX_DRAWS, draw_counts
+from jfqi._theory.replication import MAX_CLASS_ENTRIES, Replication, replicate
+
+_EXAMPLE_GAMMA, _EXAMPLE_ROWS = 0.7, 10**8
+_GYM_GAMMA, _ROWS = 0.99, 10**6
+_MEMBERS, _MOST_ITERATIONS = 2048, 2000
+# The default number of iterations leaves this share of the first iterate's error.
+_LEFT_OVER = 1e-6
+_FIGURE_SIZES, _FIGURE_WORK, _FIGURE_MEMBERS = 7, 2e10, 96
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    source = parser.add_mutually_exclusive_group()
+    source.add_argument("model", nargs="?", metavar="MODEL", help="a model file (default: an embedded example)")
+    source.add_argument("--gym", metavar="ID", help="a tabular Gymnasium environment, such as FrozenLake-v1")
+    parser.add_argument("--gamma", type=float, help=f"the discount; needed for MODEL (default for --gym: {_GYM_GAMMA})")
+    members = parser.add_mutually_exclusive_group()
+    members.add_argument("--class", dest="class_file", metavar="FILE.npy", help="the class, an array [N, S, A]")
+    members.add_argument(
+        "--members", type=count, help=f"the size of the class built around value iteration (default: {_MEMBERS:,})"
+    )
+    parser.add_argument("--rows", type=count, help="rows in the log, such as 1e9; they cost nothing (default: 1e6)")
+    parser.add_argument("--iterations", type=count, help="default: enough to forget the first iterate")
+    parser.add_argument("--delta", type=float, default=0.05, help="the guarantee may fail this often (default: 0.05)")
+    parser.add_argument("--seed", type=seed, default=0, help="for the log (default: 0)")
+    parser.add_argument("--json", action="store_true", help="print JSON instead of words")
+    parser.add_argument("--out", type=Path, metavar="DIR", help="also write analysis.json and analysis.png there")
+    add_model_options(parser)
+
+
+def count(text: str) -> int:
+    if not (1 <= float(text) <= MAX_DRAWS and float(text).is_integer()):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number from 1 to 2^53")
+    return int(float(text))
+
+
+def seed(text: str) -> int:
+    if not 0 <= int(text) < 2**32:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number from 0 to 2^32 − 1")
+    return int(text)
+
+
+def run(arguments: argparse.Namespace) -> None:
+    if arguments.out is not None:
+        optional_import("matplotlib", "plot")
+        if arguments.out.exists() and not arguments.out.is_dir():
+            raise ValueError(f"{arguments.out} is not a folder; --out names the folder to write into.")
+    name, mdp = _model(arguments)
+    example = arguments.model is None and arguments.gym is None
+    rows, iterations = arguments.rows or (_EXAMPLE_ROWS if example else _ROWS), arguments.iterations or _enough(mdp)
+    if arguments.class_file is not None:
+        origin, F = f"from {arguments.class_file}", _load_class(arguments.class_file, mdp)
+    elif example and arguments.members is None:
+        seeds = _around_value_iteration(mdp, 128)
+        origin, F = "around value iteration's path, with all their backups", closed_class(mdp, seeds)
+    else:
+        origin, F = "around value iteration's path", _around_value_iteration(mdp, arguments.members)
+    counts = draw_counts(np.random.default_rng([arguments.seed, 1]), mdp, rows, as_rho(mdp, None)[0])
+    analysis = analyze(mdp, F, counts, iterations=iterations, delta=arguments.delta, independent=True)
+    facts = report.facts(analysis, mdp, name=name, members=len(F), origin=origin, seed=arguments.seed)
+    if arguments.out is not None:
+        first = F[:_FIGURE_MEMBERS]
+        pictures = _replicate(mdp, F, analysis, arguments.seed), empirical_loss(first, first, counts, mdp.gamma)
+        _write(arguments.out, to_json(facts), plots.page(analysis, *pictures, title=printable(report.headline(facts))))
+    print(to_json(facts) if arguments.json else report.words(facts))
+
+
+def _model(arguments: argparse.Namespace) -> tuple[str, MDP]:
+    gamma = arguments.gamma
+    if arguments.model is not None:
+        if gamma is None:
+            raise ValueError("A model file has no discount; give one with --gamma.")
+        return arguments.model, load_model(arguments)
+    reading = argparse.ArgumentParser()
+    add_model_options(reading)
+    for option, default in vars(reading.parse_args([])).items():
+        if getattr(arguments, option) != default:
+            raise ValueError(f"--{option.replace('_', '-')} says how to read a MODEL file, and none was given.")
+    if arguments.gym is None:
+        return "the embedded chain", problems.chain(3, slip=0.2, gamma=_EXAMPLE_GAMMA if gamma is None else gamma)
+    gymnasium = optional_import("gymnasium", "gym")
+    try:
+        # Gymnasium warns about an old version before it raises the same as an error.
+        with warnings.catch_warnings(action="ignore"):
+            env = gymnasium.make(arguments.gym)
+    except gymnasium.error.Error as error:
+        raise ValueError(f"--gym {arguments.gym}: {error}") from None
+    with env:
+        return arguments.gym, MDP.from_gymnasium(env, gamma=_GYM_GAMMA if gamma is None else gamma)
+
+
+def _enough(mdp: MDP) -> int:
+    if mdp.gamma == 1:
+        return _MOST_ITERATIONS
+    return min(math.ceil(math.log(_LEFT_OVER) / math.log(max(mdp.gamma, _LEFT_OVER))), _MOST_ITERATIONS)
+
+
+def _load_class(path: str, mdp: MDP) -> Array:
+    try:
+        # Unlike np.load, this opens nothing but a plain .npy array, and has no way to unpickle.
+        F = np.lib.format.open_memmap(path, mode="r")
+    except (ValueError, EOFError) as error:
+        raise ValueError(f"{path} is not an array of numbers written by numpy.save: {error}") from None
+    if F.dtype.kind not in "biuf" or F.shape[1:] != mdp.shape:
+        S, A = mdp.shape
+        raise ValueError(f"{path} holds {F.dtype} of shape {F.shape}; this model needs numbers of shape (N, {S}, {A}).")
+    return F
+
+
+def _around_value_iteration(mdp: MDP, members: int | None) -> Array:
+    """The path 0, T0, T²0, …, and noisy copies of it at many scales. It never depends on the log."""
+    members = members or min(_MEMBERS, max(MAX_CLASS_ENTRIES // 4 // mdp.allowed.size, 2))
+    if members * mdp.allowed.size > MAX_CLASS_ENTRIES:
+        raise ValueError(
+            f"{members:,} members of {mdp.allowed.size:,} pairs are over the limit of {MAX_CLASS_ENTRIES:,} values "
+            "for a class that is built in memory; lower --members, or pass a file with --class."
+        )
+    path = _orbit(mdp, max(min(3 * members // 4, _enough(mdp) + 1), 1))
+    path = path[: 1 + np.count_nonzero((path[1:] != path[:-1]).any((1, 2)))]
+    rng, copies = np.random.default_rng(0), members - len(path)
+    # Half of the copies are of the path's end, where FQI spends most of its iterations.
+    originals = np.linspace(0, 2 * len(path), copies).astype(int).clip(max=len(path) - 1)
+    scales = (abs(path).max() or 1) * rng.permutation(np.geomspace(0.1, 1e-5, copies))
+    noise = scales[:, None, None] * rng.standard_normal((copies, *mdp.shape))
+    return np.concatenate([path, path[originals] + noise * mdp.allowed])
+
+
+@float64
+def _orbit(mdp: MDP, length: int) -> Array:
+    @jax.jit
+    def orbit(bellman: Bellman) -> Array:
+        def step(q: Array, _: None) -> tuple[Array, Array]:
+            return bellman.backup(state_values(q, bellman.allowed)), q
+
+        return lax.scan(step, np.zeros(mdp.shape), length=length)[1]
+
+    return orbit(Bellman.of(mdp))
+
+
+def _replicate(mdp: MDP, F: Array, analysis: Analysis, seed: int) -> Replication | None:
+    """As many logs as a fixed amount of work allows, at sizes up to the log's own; None if that is too few."""
+    iterations = analysis.fit.iterations
+    work = (len(mdp.outcomes.pair) + F.size / 8) * (min(iterations, len(F)) + 50)
+    repeats = min(int(_FIGURE_WORK / work / _FIGURE_SIZES), 256)
+    if repeats < 16 or F.size > MAX_CLASS_ENTRIES:
+        return None
+    sizes = np.geomspace(
+        max(mdp.allowed.size, analysis.n / 1e6), max(analysis.n, 1e3 * mdp.allowed.size), _FIGURE_SIZES
+    )
+    options: dict[str, Any] = {"iterations": iterations, "repeats": repeats, "delta": analysis.delta}
+    return replicate(jax.random.key(seed), mdp, F, sizes.round(), **options)
+
+
+def _write(folder: Path, text: str, figure: Any) -> None:
+    folder.mkdir(parents=True, exist_ok=True)
+    with whole_file(folder / "analysis.json") as numbers, whole_file(folder / "analysis.png") as picture:
+        numbers.write_text(text + "\n", "utf-8")
+        figure.savefig(picture, dpi=100)

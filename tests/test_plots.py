@@ -1,0 +1,63 @@
+"""The plots show the numbers that they are given, also when those are zero or infinite."""
+
+import io
+
+import jax
+import matplotlib
+import numpy as np
+import pytest
+from matplotlib.figure import Figure
+
+import jfqi
+from jfqi import MDP, plots
+from tests.instances import balanced_log, cyc
+
+
+@pytest.fixture(scope="module")
+def cycling():
+    mdp, F = cyc()
+    data, runs = balanced_log(mdp, 2500), jfqi.replicate(jax.random.key(0), mdp, F, [99, 9], iterations=2, repeats=4)
+    return jfqi.analyze(mdp, F, data, iterations=2), runs, jfqi.empirical_loss(F, F, data, 0.5)
+
+
+def drawn(plot, subject):
+    ax = Figure().subplots()
+    assert plot(subject, ax) is ax
+    return ax
+
+
+def test_each_plot_holds_its_numbers(cycling):
+    analysis, runs, losses = cycling
+    ends = [bar.get_x() + bar.get_width() for bar in drawn(plots.ladder, analysis).patches]
+    np.testing.assert_allclose(ends, analysis.ladder)
+    lines = {line.get_label(): line.get_ydata() for line in drawn(plots.error_by_iteration, analysis).lines}
+    np.testing.assert_array_equal(lines["step error"], analysis.errors.total)
+    assert "its estimation part (0)" in lines
+    slow, _, rms = (line.get_xydata() for line in drawn(plots.error_by_size, runs).lines)
+    np.testing.assert_array_equal([*slow.T, rms[:, 1]], [[9, 99], runs.radius.slow[::-1], runs.rms[::-1]])
+    assert drawn(plots.coverage, analysis.assumptions.coverage).patches[0].get_data().values.tolist() == [4, 4]
+    assert drawn(plots.loss_matrix, losses).lines[0].get_xdata().tolist() == [1, 2, 1]
+    with pytest.raises(ValueError, match="finite matrix"):
+        plots.loss_matrix(losses[0])
+
+
+def test_new_axes_are_made_when_none_are_given(cycling):
+    matplotlib.use("Agg")
+    from matplotlib import pyplot
+
+    ax = plots.ladder(cycling[0])
+    assert ax is pyplot.gca()
+    pyplot.close(ax.figure)
+
+
+def test_a_page_survives_zeros_infinities_and_markup(cycling):
+    mdp, F = cyc()
+    refused = jfqi.analyze(mdp.with_gamma(1), F, balanced_log(mdp), rho=[[0.5, 0.5], [0, 0]], iterations=2)
+    idle = MDP.from_outcomes([0, 0, 1, 1], [0, 1, 0, 1], [1] * 4, [1] * 4, [0] * 4, gamma=0.5)
+    runs = jfqi.replicate(jax.random.key(0), idle, 0 * F, [9, 99], iterations=2, repeats=4)
+    nothing = jfqi.analyze(idle, 0 * F, balanced_log(idle), iterations=2), runs, np.zeros((2, 2))
+    for parts, panels in ((cycling, 6), ((refused,), 3), (nothing, 6)):
+        figure = plots.page(*parts, title=r"$\nonsense{$")
+        figure.savefig(io.BytesIO(), dpi=20)
+        assert len(figure.axes) == panels
+    assert [text.get_text() for text in drawn(plots.ladder, refused).texts].count(" no bound ") == 7
