@@ -170,3 +170,11 @@ def test_bad_grids(arguments, message):
 
 def test_groups_are_labels():
     assert GridClass([0, 1], [290112, 7, 290112], 1).groups.tolist() == [1, 0, 1]
+
+
+def test_a_bracket_under_jit_and_vmap():
+    mdp, levels = random_mdp(0, S=12, A=2, barred=True, endings=True), np.float32([[3, 0, 1, 7], [0, 1, np.nan, 3]])
+    reports = jax.jit(jax.vmap(lambda row: jfqi.check_closure(GridClass(row, np.arange(12), 2), mdp)))(levels)
+    eager = jfqi.check_closure(GridClass(levels[0], np.arange(12), 2), mdp)
+    assert eager.lower < reports.upper[0] == pytest.approx(eager.upper, rel=1e-6)
+    assert np.isnan(reports.error[1]) and not reports.exact.any()

@@ -73,7 +73,8 @@ def perturbed_class(key: Array, center: Array, size: int, scale: Array) -> Array
         scale >= 0, lambda *at: f"{checks.entry('scale', at)} is {scale[at]}; it must be 0 or more."
     )
     require_stack_fits(math.log(size), center.shape, "Ask for fewer members.")
-    return _perturb(checks.as_key(key), center, namespace(valid, scale).where(valid, scale, np.nan), size)
+    checks.require_key(key)
+    return _perturb(key, center, namespace(valid, scale).where(valid, scale, np.nan), size)
 
 
 @partial(jax.jit, static_argnums=3)

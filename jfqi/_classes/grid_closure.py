@@ -114,7 +114,7 @@ def _search(projection: Projection, problem: Problem, dials: Dials) -> tuple[Arr
     def climb(step: Array, best: Any) -> Any:
         """Moves some dials: to any rung, which finds midpoints, or to the end that the slope points to."""
         slope = jax.grad(lambda values: errors(values[None]).sum())(take(ladder, best[0]))
-        chance, spot = uniform(jax.random.fold_in(jax.random.key(0), step), (2, batch, size))
+        chance, spot = uniform(jax.random.fold_in(jax.random.key(np.uint32(0)), step), (2, batch, size))
         moved = jnp.where(rows % 2, (spot * len(ladder)).astype(jnp.int32), jnp.where(slope > 0, top, 0)[None])
         share = float(max(len(projection.groups), 2)) ** -(rows // 2 / (batch // 2 - 1))
         return keep_worst(best, jnp.where(chance < share, moved, best[0][None]).astype(jnp.int32))

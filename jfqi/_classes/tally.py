@@ -68,7 +68,7 @@ def _tally(data: Dataset, shape: tuple[int, int]) -> Any:
     onward = (next_state.astype(np.uint32) + 1) * ~done
     if min(state.min(), action.min()) < 0 or state.max() >= S or action.max() >= A or onward.max() > S:
         return None
-    dtype = np.uint32 if (S * A) << shift < 2**32 else np.uint64
+    dtype: Any = np.uint32 if (S * A) << shift < 2**32 else np.uint64
     pair = state * A + action
     keys = pair.astype(dtype) << shift
     keys |= onward
