@@ -178,3 +178,16 @@ def test_a_bracket_under_jit_and_vmap():
     eager = jfqi.check_closure(GridClass(levels[0], np.arange(12), 2), mdp)
     assert eager.lower < reports.upper[0] == pytest.approx(eager.upper, rel=1e-6)
     assert np.isnan(reports.error[1]) and not reports.exact.any()
+
+
+@pytest.mark.parametrize("states", [400, 70_000])
+def test_a_long_log_equals_its_counts(states):
+    # One pair has a long row among short ones, and 70,000 states need 64-bit sort keys.
+    rng, rows = np.random.default_rng(0), tally.LONG_LOG
+    state = rng.integers(states, size=rows) * (rng.random(rows) < 0.99)
+    following = np.where(state, state - rng.integers(2, size=rows), rng.integers(states, size=rows))
+    data = Dataset(state, rng.integers(2, size=rows), rng.random(rows), following, rng.random(rows) < 0.1)
+    grid = GridClass(rng.uniform(0, 5, 500), np.arange(states) // 2, 2)
+    assert isinstance(grid.bind(data, 0.9).problem.bellman.transitions, tally.Frequencies)
+    fits = [jfqi.fqi(grid, log, 0.9, 5).q for log in (data, jfqi.count(data, (states, 2)))]
+    np.testing.assert_array_equal(*fits)
