@@ -9,7 +9,7 @@ import numpy as np
 
 from jfqi._base.checks import as_count, as_numbers, require
 from jfqi._base.loops import branch, power_of_two, take
-from jfqi._base.precision import Array, float64, is_concrete, namespace
+from jfqi._base.precision import Array, as_array, float64, is_concrete, namespace
 from jfqi._fitting.custom import bind_custom
 from jfqi._fitting.loop import DIVERGED, INVALID, RAN_OUT, Run, iterate_fits, iterate_on_host
 from jfqi._fitting.result import Fit, Iterate, TableQ, is_usable, places
@@ -76,9 +76,9 @@ def fqi(
         first = fitter.shortcut(first, iterations, tolerance)
     run, kept = _run(getattr(fitter, "stepper", fitter), first, iterations, tolerance, capacity, keep)
     if stacked and is_concrete(run):
-        require_answer(run.residuals[0], fitter.problem.bellman.allowed, F=fitter.F)
+        require_answer(as_array(run.residuals)[0], fitter.problem.bellman.allowed, F=fitter.F)
 
-    status, function = run.status, fitter.finish(run.iterate)
+    status, function = as_array(run.status), fitter.finish(run.iterate)
     if hasattr(fitter, "diverges"):
         diverged = branch(status == RAN_OUT, lambda: fitter.diverges(run), lambda: np.False_)
         status = namespace(diverged, status).where(diverged, np.int32(DIVERGED), status)

@@ -196,6 +196,8 @@ class RegressionFitter:
         return fingerprint(iterate[1])
 
     def diverges(self, run: Run) -> Array:
+        if is_concrete(self.gamma) and self.contraction <= 1:
+            return np.False_
         _, next_q, first_size = run.iterate
         history = dataclasses.replace(run, iterate=None, kept=None)
         suspect, evident = escapes(history, next_q, abs(self.rows.reward).max(), self.gamma, first_size)

@@ -22,7 +22,7 @@ from jfqi._model.mdp import MDP, as_policy
 
 def first_table(init: Array, problem: Problem | Bellman) -> Array:
     """f₀ as a checked float64 table; the zero function if `init` is None."""
-    allowed = getattr(problem, "bellman", problem).allowed
+    allowed = (problem if isinstance(problem, Bellman) else problem.bellman).allowed
     if init is None:
         return np.zeros(allowed.shape)
     init = as_tables("init", init)

@@ -5,8 +5,6 @@ from typing import Any
 import numpy as np
 
 from jfqi._base.precision import Array, in_float64
-from jfqi._model.counts import Counts
-from jfqi._model.data import Dataset
 from jfqi.regressors._averagers import KNN, Kernel
 from jfqi.regressors._linear import Linear
 from jfqi.regressors._table import Table
@@ -15,7 +13,7 @@ MAX_GAIN_COST = 2**42
 
 
 @in_float64
-def contraction(regressor: Any, data: Dataset | Counts, gamma: Array) -> float:
+def contraction(regressor: Any, data: Any, gamma: Array) -> float:
     """A factor c with sup |step(f) − step(g)| ≤ c sup |f − g| over the log's next states, for all f and g.
 
     Below 1, FQI converges from every start, with or without `policy`. At 1 or above it may or may not.

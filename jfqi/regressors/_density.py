@@ -10,8 +10,10 @@ from jfqi._base.precision import Array
 from jfqi._fitting.regression import Rows
 
 _NEIGHBOURS = 8
-# No state is drawn more than this many times as often as the median one, however far out it lies.
-_LARGEST_SHARE = 100
+# Outliers must not fill the batches: a spacing counts for at most this many times the median one.
+_WIDEST_SPACING = 100
+# In the plane, 0 follows the log and 2 covers its area evenly.
+_BALANCE = 1.5
 # A k-d tree prunes poorly above this dimension. Distances are then taken to a sample of the log.
 _TREE_DIMENSION, _SAMPLE = 8, 2048
 
@@ -65,13 +67,13 @@ def wary_rows(rows: Rows, points: Array, onward: Array, pessimism: float) -> Row
 
 
 def balanced_pool(points: Array) -> Array:
-    """Row numbers, in which each state appears in proportion to the distance to its 8th nearest neighbour.
+    """Row numbers, in which a state appears the more often, the farther away its 8th nearest neighbour is.
 
     The weight depends on the state alone, so the regression's answer at each state stays the same.
     """
     logged, place = distinct_rows(points)
     spacing = _distances(logged, logged, _NEIGHBOURS + 1)[-1]
-    spacing = np.minimum(spacing, _LARGEST_SHARE * np.median(spacing)) if spacing.all() else np.ones(len(logged))
-    weight = (spacing / np.bincount(place))[place]
+    spacing = np.minimum(spacing, _WIDEST_SPACING * np.median(spacing)) if spacing.all() else np.ones(len(logged))
+    weight = (spacing**_BALANCE / np.bincount(place))[place]
     # Rows in one state get the same number of copies, and at least one.
     return np.repeat(np.arange(len(points), dtype=np.int32), np.ceil(8 * weight / weight.mean()).astype(np.int64))

@@ -61,8 +61,8 @@ class MLP:
         hidden = [checks.as_count("hidden", width) for width in np.atleast_1d(self.hidden)]
         rows, encoder = prepare(self.features, data, policy, scale=True)
         points, onward = (encoder(states).astype(np.float32) for states in (data.state, rows.next_state))
-        rows = wary_rows(rows, points, onward, self.pessimism)
         rows = dataclasses.replace(rows, limits=_possible_returns(rows, gamma))
+        rows = wary_rows(rows, points, onward, self.pessimism)
         batch_size, rng = min(checks.as_count("batch_size", self.batch_size), len(data)), np.random.default_rng(seed)
         solver = _MLPSolver(
             points,
