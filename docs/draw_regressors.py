@@ -30,7 +30,7 @@ def divergence():
 
 def car_policy():
     car = jfqi.problems.CarOnTheHill()
-    log = car.log(jax.random.key(0))
+    log = car.log(jax.random.key(1))
     position, speed = np.meshgrid(np.linspace(-1, 1, 200), np.linspace(-3, 3, 200))
     figure, panels = plt.subplots(1, 2, figsize=(8, 3.9), sharey=True, layout="constrained")
     for axes, (name, regressor) in zip(

@@ -13,7 +13,7 @@ _NEIGHBOURS = 8
 # Outliers must not fill the batches: a spacing counts for at most this many times the median one.
 _WIDEST_SPACING = 100
 # In the plane, 0 follows the log and 2 covers its area evenly.
-_BALANCE = 1.5
+_BALANCE = 2
 # A k-d tree prunes poorly above this dimension. Distances are then taken to a sample of the log.
 _TREE_DIMENSION, _SAMPLE = 8, 2048
 
