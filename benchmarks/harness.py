@@ -1,11 +1,13 @@
 """Timing, memory and tables for all benchmarks."""
 
 import multiprocessing
+import re
 import resource
 import sys
 import time
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -41,6 +43,10 @@ def once(function):
 
 def peak_gigabytes():
     """The most memory that this process has held."""
+    status = Path("/proc/self/status")
+    if status.exists():
+        # On Linux, getrusage would include the parent's peak.
+        return int(re.search(r"VmHWM:\s*(\d+)", status.read_text())[1]) * 1024 / 1e9
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (1e9 if sys.platform == "darwin" else 1e6)
 
 

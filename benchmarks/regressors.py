@@ -147,7 +147,6 @@ def large_table():
 
 
 if __name__ == "__main__":
-    # A new process inherits the peak memory of this one, so `growth` comes first.
     parts = {"growth": growth, "scores": scores, "trees": trees, "peers": peers, "table": large_table}
     named = [word for word in sys.argv[1:] if not word.startswith("--")]
     if set(named) - set(parts):

@@ -30,6 +30,14 @@ def test_cyc_alternates_at_no_further_cost(iterations, loss):
     assert fit.steps <= 4
 
 
+def test_a_model_stands_for_unlimited_data():
+    mdp, F = cyc()
+    assert jfqi.fqi(F, mdp, 0.5, 3).path.tolist() == [1, 2, 1]
+    mdp = random_mdp(0, endings=True, barred=True)
+    table = jfqi.fqi(jfqi.regressors.Table(), mdp, 0.9, 1000).q
+    np.testing.assert_allclose(table[mdp.allowed], oracles.optimal_q(mdp)[mdp.allowed], atol=1e-8)
+
+
 def test_law_reuses_the_one_row():
     F = np.arange(4.0).reshape(4, 1, 1)
     ends = [jfqi.fqi(F, jfqi.Dataset([0], [0], [1], [0], [done]), 0.9, 3).path[-1] for done in (True, False)]

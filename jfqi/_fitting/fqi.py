@@ -18,6 +18,7 @@ from jfqi._kernel.classes import require_answer
 from jfqi._model.bellman import greedy
 from jfqi._model.counts import Counts
 from jfqi._model.data import Dataset
+from jfqi._model.mdp import MDP
 
 MAX_ITERATIONS = 2**31 - 1
 _LONGEST_HISTORY = 2**18
@@ -26,7 +27,7 @@ _LONGEST_HISTORY = 2**18
 @float64
 def fqi(
     F_or_regressor: Any,
-    data: Dataset | Counts,
+    data: Dataset | Counts | MDP,
     gamma: Array,
     iterations: int,
     init: Any = None,
@@ -41,7 +42,8 @@ def fqi(
 
     Args:
         F_or_regressor: A stacked class `[N, S, A]`, a `GridClass`, or a regressor.
-        data: The log; for a finite class or `Table`, also its `count`.
+        data: The log; for a finite class or `Table`, also its `count`, or a model, which stands for
+            unlimited data spread evenly over its pairs.
         gamma: The discount.
         iterations: The most fits to make, a plain integer.
         init: f₀, `[S, A]`; for features, a function from states to `[m, A]`. By default the zero function.
@@ -66,6 +68,8 @@ def fqi(
         if tolerance.ndim:
             raise ValueError(f"tolerance must be one number, not shape {tolerance.shape}.")
         require(tolerance >= 0, lambda: f"tolerance is {tolerance}; it must be 0 or more.")
+    if isinstance(data, MDP):
+        data = Counts(data.outcomes, data.allowed.astype(np.float64), data.allowed, 0 * data.gamma)
     fitter = _bind(F_or_regressor, data, gamma, policy)
     stacked = isinstance(fitter, StackedFitter)
     # A finite class repeats within N + 1 steps. Rounding up lets runs of different lengths share a compilation.
@@ -125,7 +129,7 @@ def _run(fitter: Any, first: Any, iterations: int, tolerance: Array, capacity: i
     concrete = is_concrete(fitter, first, tolerance)
     if getattr(fitter, "on_host", False) or (keep and concrete):
         if not concrete:
-            raise ValueError("This regressor is fitted outside JAX, so fqi cannot be traced with it.")
+            raise ValueError("This class or regressor is fitted outside JAX, so fqi cannot be traced with it.")
         # A caller's jit would otherwise trace even this work on constants.
         with jax.core.eval_context():
             return iterate_on_host(fitter, first, np.int32(iterations), tolerance, capacity, keep)

@@ -100,6 +100,7 @@ def scramble(bits: Array, counter: Array) -> Array:
     return mixed
 
 
+@jax.jit
 def fingerprint(values: Array) -> Array:
     """A 64-bit hash of an array's values, for `Fitter.identity`."""
     bits = lax.bitcast_convert_type(jnp.where(values == 0, 0, values).astype(jnp.float64).ravel(), jnp.uint64)
@@ -198,7 +199,6 @@ _begin = jax.jit(begin, static_argnums=(3, 4))
 _advance = jax.jit(advance)
 _step = jax.jit(lambda fitter, iterate: fitter.step(iterate))
 _observe = jax.jit(lambda fitter, iterate: (fitter.watch(iterate), fitter.identity(iterate)))
-_fingerprint = jax.jit(fingerprint)
 
 
 def iterate_on_host(
@@ -209,7 +209,7 @@ def iterate_on_host(
     fitter = fitter if on_host else jax.device_put(fitter)
 
     def observe(iterate: Any) -> tuple[Array, Array]:
-        return (fitter.watch(iterate), _fingerprint(fitter.watch(iterate))) if on_host else _observe(fitter, iterate)
+        return (fitter.watch(iterate), fitter.identity(iterate)) if on_host else _observe(fitter, iterate)
 
     observer: Any = _Observer(fitter.valid, getattr(fitter, "contraction", None), fitter.memory)
     run, kept = _begin(observer, observe(iterate), iterations, capacity, False), []

@@ -6,12 +6,12 @@ import jax.numpy as jnp
 import numpy as np
 
 from jfqi._base.checks import require_shape
-from jfqi._base.loops import take
 from jfqi._base.precision import Array, namespace
 from jfqi._base.records import record
 from jfqi._fitting.policies import choices, expected_values, probabilities
 from jfqi._fitting.result import TableQ
 from jfqi._kernel.classes import as_class
+from jfqi._kernel.parts import is_streamed, member, part_size
 from jfqi._kernel.problem import Problem
 from jfqi._kernel.search import nearest
 from jfqi._kernel.tuning import tune
@@ -64,6 +64,10 @@ class StackedFitter:
     def valid(self) -> Array:
         return self.problem.bellman.gamma == self.problem.bellman.gamma
 
+    @property
+    def on_host(self) -> bool:
+        return is_streamed(self.F)
+
     def start(self, init: Array) -> tuple[Array, Array]:
         return np.int32(-1), first_table(init, self.problem)
 
@@ -71,10 +75,10 @@ class StackedFitter:
         target = iterate[1]
         if self.policy is not None:
             target = jnp.broadcast_to(expected_values(target, self.policy)[:, None], target.shape)
-        found = nearest(self.problem, self.F, target, tune(len(self.F), 1, self.F.shape[1:]))
+        found = nearest(self.problem, self.F, target, tune(part_size(self.F), 1, self.F.shape[1:]))
         finite = jnp.isfinite(found.distance[0])
         index = jnp.where(finite, found.index[0], -1)
-        return index, jnp.where(finite, take(self.F, jnp.maximum(index, 0)).astype(jnp.float64), jnp.nan)
+        return index, jnp.where(finite, member(self.F, index).astype(jnp.float64), jnp.nan)
 
     def watch(self, iterate: tuple[Array, Array]) -> Array:
         return self.problem.members(iterate[1])

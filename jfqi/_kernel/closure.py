@@ -51,6 +51,9 @@ def check_closure(F: Array, mdp: MDP, rho: Array = None, *, batch_size: int | No
         rho: Weights for the distances, `[S, A]`; by default uniform. `closed` does not depend on them.
         batch_size: Tables held in float64 at once. It trades memory for speed and never changes the answer.
 
+    Returns:
+        A `Closure`. For a `GridClass`, a `GridClosure`, which brackets the error.
+
     >>> mdp = MDP.from_outcomes([0], [0], [0], [1.0], [1.0], done=[True], gamma=0.9)
     >>> bool(check_closure([[[0.0]], [[1.0]]], mdp).closed)
     True

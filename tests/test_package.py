@@ -1,0 +1,57 @@
+"""What importing jfqi does, and which way its parts depend on each other."""
+
+import ast
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import jfqi
+from jfqi._base.checks import optional_import
+
+LAYERS = [
+    ["_base"],
+    ["_model"],
+    ["_kernel", "problems"],
+    ["_fitting"],
+    ["_classes", "regressors"],
+    ["bounds", "_learning"],
+    ["_theory", "_trust"],
+    ["plots", "_io"],
+    ["_cli"],
+    ["__init__", "__main__"],
+]
+RANK = {part: rank for rank, parts in enumerate(LAYERS) for part in parts}
+
+
+def test_imports_point_one_way():
+    root = Path(jfqi.__file__).parent
+    upward = []
+    for path in root.rglob("*.py"):
+        own = path.relative_to(root).parts[0].removesuffix(".py")
+        for node in ast.walk(ast.parse(path.read_text("utf-8"))):
+            if isinstance(node, ast.ImportFrom) and node.module.split(".")[0] == "jfqi":
+                used = node.module.split(".")[1:2] or [alias.name for alias in node.names]
+                upward += [(path.name, part) for part in used if part != own and RANK[part] >= RANK[own]]
+    assert upward == []
+
+
+def test_importing_loads_no_heavy_library_and_changes_no_setting():
+    script = """
+import sys, jax, optax
+loaded, settings = set(sys.modules), dict(jax.config.values)
+import jfqi
+added = {name.split(".")[0] for name in set(sys.modules) - loaded} - set(sys.stdlib_module_names)
+assert added <= {"jfqi", "jax", "numpy"}, added
+assert jax.config.values == settings
+assert not jax._src.xla_bridge.backends_are_initialized()
+"""
+    run = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert run.returncode == 0, run.stderr
+
+
+def test_a_missing_optional_package_comes_with_its_install_command(monkeypatch):
+    monkeypatch.setitem(sys.modules, "sklearn.base", None)
+    with pytest.raises(ModuleNotFoundError, match="pip install scikit-learn"):
+        optional_import("sklearn.base", "sklearn")
