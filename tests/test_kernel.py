@@ -146,6 +146,17 @@ def test_a_sparse_model_with_one_crowded_row_and_column():
     np.testing.assert_allclose(jfqi.solve(mdp).q, oracles.optimal_q(mdp), atol=1e-11)
 
 
+def test_a_model_whose_actions_share_rows():
+    rng = np.random.default_rng(0)
+    P = (rng.random((300, 2, 300)) * (rng.random((300, 2, 300)) < 0.2))[:, [0, 1, 1, 0, 1, 1, 1, 1]]
+    mdp = jfqi.MDP.from_arrays(P / P.sum(2, keepdims=True), rng.random((300, 8)), gamma=0.9)
+    assert len(mdp.outcomes.transitions().distinct.weight) == 600
+    F, policy = rng.normal(size=(60, 300, 8)), rng.dirichlet(np.ones(8), 300)
+    np.testing.assert_allclose(jfqi.check_closure(F, mdp).distance, oracles.distances(F, F, mdp).min(1))
+    np.testing.assert_allclose(jfqi.solve(mdp).q, oracles.optimal_q(mdp), atol=1e-11)
+    np.testing.assert_allclose(jfqi.evaluate(mdp, policy).v, oracles.policy_values(mdp, policy), atol=1e-11)
+
+
 def test_losses_match_the_rows_and_their_expectation():
     mdp = random_mdp(3, endings=True, barred=True)
     data = jfqi.sample(jax.random.key(0), mdp, 300)
@@ -213,13 +224,13 @@ def test_the_screen_never_claims_more_than_the_true_score(tensor_cores):
     @float64
     @jax.jit
     def bounds(problem):
-        members = prepare.prepare(problem, F, values[1], tuning)
-        built = screen.build_screen(members, np.linalg.norm(shift, axis=1).max(), tuning)
-        return members, screen.coarse_floors(built, members, shift, tuning)
+        members = prepare.prepare(problem, F, values[1], 0.01, tuning)
+        built = screen.build_screen(members, 0.01, np.linalg.norm(shift, axis=1).max(), tuning)
+        return members, screen.coarse_floors(built, shift, tuning)
 
     members, floors = bounds(Problem.of_model(mdp, None, screened=True))
     scores = (members.bias[:, None] + members.slope[members.index] @ shift.T).reshape(-1, tuning.group, N).min(1)
-    filled = np.isfinite(scores[:, 0])
-    assert (floors[filled] <= scores[filled]).all()
+    # A group that was skipped holds no winner.
+    assert np.where(floors < 1e9, floors <= scores, scores > scores.min(0)).all()
     # The zero function, far from the rest, must not blunt the bounds: few groups stay in doubt.
     assert (floors <= scores.min(0)).sum(0).mean() < 1.2

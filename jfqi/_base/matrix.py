@@ -36,19 +36,23 @@ class Matrix:
     transposed: bool = static(default=False)
 
     @classmethod
-    def from_entries(cls, row: Array, column: Array, weight: Array, shape: tuple[int, int], *, wide: bool) -> "Matrix":
-        """Repeated entries add up. `wide` says that products will take many vectors at once."""
+    def from_entries(
+        cls, row: Array, column: Array, weight: Array, shape: tuple[int, int], *, wide: bool, once: bool = False
+    ) -> "Matrix":
+        """Repeated entries add up. `wide` says that products will take many vectors at once, and `once` that
+        there will be too few products to repay any packing.
+        """
         cells, concrete = shape[0] * shape[1], is_concrete(row, column, weight)
         # How many dense cells cost as much as one gathered, or one scattered, entry.
-        break_even = (12 if concrete else 40) if wide else 3
+        break_even = (12 if concrete else 40) if wide else 0 if once else 3
         if cells <= max(_ALWAYS_DENSE, min(break_even * len(weight), _NEVER_DENSE)):
             dense = segment_sum(weight, row.astype(np.int32) * shape[1] + column, cells)
             parts = (dense.reshape(shape), None, None)
-        elif concrete:
-            parts = _pack(row, column, weight, shape[0], most_padding=2 if wide else 3)
+        elif concrete and not once:
+            parts = pack_lines(row, column, weight, shape[0], most_padding=2 if wide else 3)
         else:
             parts = (weight[None], column[None], row)
-        if concrete and cells > _ALWAYS_DENSE:
+        if concrete and cells > _ALWAYS_DENSE and not once:
             with jax.ensure_compile_time_eval():
                 parts = jax.device_put(parts)
         return cls(*parts, shape)
@@ -119,7 +123,8 @@ class Matrix:
         return jnp.zeros(self.shape).at[row[None], self.column].add(self.weight)
 
 
-def _pack(row: Array, column: Array, weight: Array, rows: int, most_padding: float) -> tuple[Any, Any, Any]:
+def pack_lines(row: Array, column: Array, weight: Array, rows: int, most_padding: float) -> tuple[Any, Any, Any]:
+    """The `weight`, `column` and `row` of a sparse `Matrix`."""
     kept = np.flatnonzero(weight)
     # NumPy sorts 16-bit keys by radix, several times faster.
     kept = kept[np.argsort(row[kept].astype(np.min_scalar_type(rows)), kind="stable")]

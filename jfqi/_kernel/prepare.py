@@ -11,18 +11,16 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jfqi._base.loops import map_blocks, take, window
+from jfqi._base.loops import map_blocks, power_of_two, take, window
 from jfqi._base.precision import EPS, Array, argmin, dot
 from jfqi._base.records import record
 from jfqi._kernel.problem import Problem
 from jfqi._kernel.tuning import Tuning
 
-_CENTRE_SAMPLE = 16
-
 
 @record
 class Members:
-    """A class ready to be searched. Its distinct members fill the slots, in order of rising b.
+    """A class ready to be searched. Its distinct members fill the slots, the most promising first.
 
     A score b + ⟨U, v⟩ computed in float64 is within `bias_error + slope_error × ‖v‖` of the truth.
 
@@ -43,18 +41,20 @@ class Members:
     finite: Array
 
 
-def centre_of(sample: Array) -> Array:
-    """A point in the bulk of some vectors `[k, d]`: outliers such as the zero function do not pull it."""
-    apart = lax.map(lambda one: jnp.abs(sample - one[None]).sum(1), sample)
-    medoid = argmin(apart.sum(1))
-    reach = take(apart, medoid)
-    near = (reach[None] < reach[:, None]).sum(1) <= len(sample) // 2
-    anchor = take(sample, medoid)
-    return anchor + dot(near / near.sum(), sample - anchor[None])
+def centre_of(sample: Array) -> tuple[Array, Array]:
+    """A point in the bulk of some vectors `[k, d]`, and their distance from it. Outliers pull neither."""
+    few = sample[:: -(-len(sample) // 7)]
+    anchor = take(few, argmin(jnp.abs(few[:, None] - few[None]).sum((1, 2))))
+    apart = jnp.abs(sample - anchor[None]).sum(1)
+    median = jnp.where((apart[None] < apart[:, None]).sum(1) <= len(sample) // 2, apart, 0).max()
+    share = (apart <= 1.5 * median) / (apart <= 1.5 * median).sum()
+    centre = anchor + dot(share, sample - anchor[None])
+    return centre, dot(share, jnp.sqrt(jnp.square(sample - centre[None]).sum(1)))
 
 
 def spread_sample(array: Array) -> Array:
-    return take(array, np.linspace(0, len(array) - 1, min(_CENTRE_SAMPLE, len(array))).astype(np.int32))
+    rows = min(power_of_two(len(array) / 128, 16, 256), len(array))
+    return take(array, np.linspace(0, len(array) - 1, rows).astype(np.int32))
 
 
 def fingerprint_weights(size: int) -> Array:
@@ -88,12 +88,13 @@ def compact(keep: Array, ids: Array, size: int, fill: Array) -> Array:
     return jnp.full(size, fill, jnp.int32).at[place].set(ids, mode="drop")
 
 
-def prepare(problem: Problem, F: Array, centre_values: Array, tuning: Tuning) -> Members:
+def prepare(problem: Problem, F: Array, centre_values: Array, radius: Array, tuning: Tuning) -> Members:
+    """`radius` is a typical ‖v‖. It only orders the members, so that the least promising come last."""
     assert problem.reverse is not None
     rho, (N, S, A) = problem.rho.ravel(), F.shape
     reverse = problem.reverse.scale_columns(-2 * problem.bellman.gamma * rho)
     sample = jnp.where(problem.rho[None] > 0, spread_sample(F), 0).astype(jnp.float64)
-    centre = centre_of(sample.reshape(-1, S * A))
+    centre, _ = centre_of(sample.reshape(-1, S * A))
     centre_backup = problem.bellman.backup(centre_values).ravel()
     residual = centre_backup - centre
     probes = jnp.stack([residual, fingerprint_weights(S * A)]) * rho[None]
@@ -103,9 +104,10 @@ def prepare(problem: Problem, F: Array, centre_values: Array, tuning: Tuning) ->
         slope = reverse.times(offset)
         return slope.T, (slope * slope).sum(0), problem.square_norm(offset, 0), dot(probes, offset).T
 
-    slope, square_norm, square_size, probed = map_blocks(summarise, tuning.rows, F)
+    slope, square_norm, square_size, probed = map_blocks(summarise, tuning.rows, F.reshape(N, -1))
     bias, size = square_size - 2 * probed[:, 0], jnp.sqrt(square_size)
-    order, fresh = distinct(bias + 2.0**-10 * size * probed[:, 1], F, problem.rho > 0, tuning.rows)
+    norm = jnp.sqrt(square_norm)
+    order, fresh = distinct(bias - norm * radius + 2.0**-10 * size * probed[:, 1], F, problem.rho > 0, tuning.rows)
     slots = -(-N // tuning.tile) * tuning.tile
     index = compact(fresh, order, slots, fill=0)
     filled = jnp.arange(slots, dtype=jnp.int32) < fresh.sum(dtype=jnp.int32)
@@ -120,7 +122,7 @@ def prepare(problem: Problem, F: Array, centre_values: Array, tuning: Tuning) ->
         slope=slope,
         index=index,
         bias=jnp.where(filled, take(bias, index), jnp.inf),
-        norm=jnp.sqrt(take(square_norm, index)),
+        norm=take(norm, index),
         bias_error=size * (rounding * (size + 2 * residual_size) + 4 * EPS * backup_size),
         slope_error=2 * rounding * size,
         finite=jnp.isfinite(bias + square_norm).all(),

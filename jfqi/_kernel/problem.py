@@ -11,7 +11,8 @@ from jfqi._base.matrix import Matrix
 from jfqi._base.precision import Array, dot
 from jfqi._base.records import record
 from jfqi._model.bellman import Bellman, mask_barred
-from jfqi._model.counts import count
+from jfqi._model.counts import tally_rows
+from jfqi._model.data import Dataset
 from jfqi._model.mdp import MDP, as_rho
 from jfqi._model.outcomes import Outcomes
 
@@ -36,10 +37,17 @@ class Problem:
 
     @classmethod
     def of_model(
-        cls, mdp: MDP, rho: Array, *, wide: bool = False, screened: bool = False, variance: bool = True
+        cls,
+        mdp: MDP,
+        rho: Array,
+        *,
+        wide: bool = False,
+        screened: bool = False,
+        variance: bool = True,
+        once: bool = False,
     ) -> "Problem":
-        """`wide` packs P for many targets at once, and `screened` also packs Pᵀ."""
-        bellman = Bellman.of(mdp, wide=wide or screened)
+        """`wide` packs P for many targets at once, and `screened` also packs Pᵀ. With `once`, nothing is packed."""
+        bellman = Bellman.of(mdp, wide=wide or screened, once=once)
         rho, valid = as_rho(mdp, rho)
         gamma = checks.as_gamma(bellman.gamma, valid)
         bellman = Bellman(bellman.transitions, bellman.mean_reward, bellman.allowed, gamma)
@@ -47,9 +55,13 @@ class Problem:
         return cls(bellman, rho, mdp.outcomes if variance else None, np.float64(0), reverse)
 
     @classmethod
-    def of_log(cls, data: Any, shape: tuple[int, int], gamma: Array, **options: bool) -> "Problem":
-        counts = count(data, shape)
-        problem = cls.of_model(counts.as_mdp(gamma), counts.rho, **options)
+    def of_log(
+        cls, data: Any, shape: tuple[int, int], gamma: Array, *, single: bool = False, **options: bool
+    ) -> "Problem":
+        """`single` says that there is just one target, for which merging and packing the rows would not pay."""
+        once = single and isinstance(data, Dataset)
+        counts = tally_rows(data, shape, merge=not once)
+        problem = cls.of_model(counts.as_mdp(gamma), counts.rho, once=once, **options)
         return cls(problem.bellman, problem.rho, problem.outcomes, counts.noise, problem.reverse)
 
     def members(self, tables: Array) -> Array:
@@ -57,9 +69,8 @@ class Problem:
         return mask_barred(tables, self.bellman.allowed, 0).astype(jnp.float64)
 
     def columns(self, tables: Array) -> Array:
-        """`members` with the batch last: `[B, S, A]` to `[S·A, B]`."""
-        flat = tables.reshape(len(tables), -1)
-        return row_major(mask_barred(flat, self.bellman.allowed.ravel(), 0).T).astype(jnp.float64)
+        """`members` with the batch last: `[B, S·A]` to `[S·A, B]`."""
+        return row_major(mask_barred(tables, self.bellman.allowed.ravel(), 0).T).astype(jnp.float64)
 
     def square_norm(self, errors: Array, axis: int) -> Array:
         """‖·‖² under ρ along the axis of the S·A pairs. Applied to f − T f′, it settles every choice."""

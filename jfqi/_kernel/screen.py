@@ -4,14 +4,12 @@ The error bound rides in the product: a member is (U, b − its fixed error, −
 and a target is (v, 1, ‖v‖). So near members get tight bounds, however far away others lie.
 """
 
-from collections.abc import Callable
-
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
 from jfqi._base.loops import overwrite, take, window
-from jfqi._base.precision import EPS, Array, first_true
+from jfqi._base.precision import EPS, Array, dot, first_true
 from jfqi._base.records import record
 from jfqi._kernel.prepare import Members
 from jfqi._kernel.tuning import Tuning
@@ -29,12 +27,20 @@ class Screen:
     Attributes:
         rows: `[slots, width]`.
         reach: The largest ‖v‖ of any target.
+        slack: A score exceeds its bound by at most `slack[0]` + `slack[1]` × ‖v‖, `[2, tiles]`.
+        knots: Some rising values of ‖v‖, `[knots]`.
+        hope: At each of them, a lower bound on each tile's scores, `[tiles, knots]`.
+        swing: The mean ‖U‖ of the first tile.
     """
 
     rows: Array
     reach: Array
     unit: Array
     offset: Array
+    slack: Array
+    knots: Array
+    hope: Array
+    swing: Array
 
 
 def _columns(vectors: Array, fixed: Array, scaled: Array) -> Array:
@@ -63,7 +69,7 @@ def _product_rounding(terms: int, tuning: Tuning) -> float:
     return rounding / (1 - rounding) if rounding < 0.5 else 1e6
 
 
-def build_screen(members: Members, reach: Array, tuning: Tuning) -> Screen:
+def build_screen(members: Members, radius: Array, reach: Array, tuning: Tuning) -> Screen:
     terms = members.slope.shape[1] + 2
     rounding, reach = _product_rounding(terms, tuning), jnp.where(reach > 0, reach, 1)
     lowest = members.bias - members.bias_error
@@ -74,27 +80,68 @@ def build_screen(members: Members, reach: Array, tuning: Tuning) -> Screen:
     unit = jnp.where(unit > 0, unit, 1)
     slope = take(members.slope, members.index) * (reach / unit)
     rows = _narrow(_columns(slope, jnp.where(filled, bias / unit, _EMPTY), -error / unit), tuning, (0, 0, 1))
-    underflow = 16 * terms * float(_FLOAT32.tiny) * unit
-    return Screen(rows, reach, unit, base - 4 * EPS * jnp.abs(base) - underflow)
-
-
-def coarse_floors(screen: Screen, members: Members, shift: Array, tuning: Tuning) -> Array:
-    """Lower bounds `[groups, B]` for the targets v = `shift` `[B, S]`."""
-    size = jnp.sqrt((shift * shift).sum(1))
-    targets = _narrow(_columns(shift / screen.reach, jnp.ones_like(size), size / screen.reach), tuning, (0, 1, 0)).T
+    margin = 4 * EPS * jnp.abs(base) + 16 * terms * float(_FLOAT32.tiny) * unit
+    # A bound lies one error below the score, and was computed to within one more.
+    fixed = jnp.where(filled, members.bias_error + rounding * (lowest - base) + margin, 0)
+    slack = 3 * jnp.stack([fixed, error / reach]).reshape(2, -1, tuning.tile).max(2)
     # By Cauchy-Schwarz a score is within ‖U‖‖v‖ of b, which can rule out whole tiles unseen.
-    swing = members.bias_error + (members.norm + 2 * members.slope_error) * size.max()
-    needed = (members.bias - swing).reshape(-1, tuning.tile).min(1) <= (members.bias + swing).min()
+    radius = jnp.where(radius > 0, radius, reach)
+    knots = jnp.append(radius * np.array([0, 0.8, 1, 1.25]), jnp.maximum(1.01 * reach, 2 * radius))
+    swing = (members.norm * (1 + rounding) + 2 * members.slope_error)[None] * knots[:, None]
+    hope = (jnp.minimum(lowest, 1e300)[None] - margin - swing).reshape(len(knots), -1, tuning.tile).min(2).T
+    return Screen(
+        rows,
+        reach,
+        unit,
+        base - margin,
+        slack,
+        knots,
+        hope - 16 * EPS * jnp.abs(hope),
+        members.norm[: tuning.tile].mean(),
+    )
 
-    def on_tile(start: Array, _: Array) -> Array:
-        rows = window(screen.rows, start, tuning.tile)
-        least = _group_minima(rows, targets, tuning).astype(jnp.float64)
-        if tuning.tensor_cores:
-            least -= 2 * _BFLOAT16_ROUNDING * jnp.abs(least)
-        return least * screen.unit + screen.offset
 
-    unseen = jnp.full((len(members.bias) // tuning.group, len(size)), jnp.inf)
-    return _update_tiles(on_tile, needed, unseen, tuning)
+def _targets(screen: Screen, shift: Array, tuning: Tuning) -> tuple[Array, Array]:
+    size = jnp.sqrt((shift * shift).sum(1))
+    return size, _narrow(_columns(shift / screen.reach, jnp.ones_like(size), size / screen.reach), tuning, (0, 1, 0)).T
+
+
+def _hope(screen: Screen, size: Array) -> Array:
+    """A lower bound on each tile's scores, `[tiles, B]`. The least of lines is concave, so chords lie below it."""
+    below, above = screen.knots[:-1, None], screen.knots[1:, None]
+    inside = (below <= size[None]) & (size[None] < above)
+    left, right = (jnp.where(inside, gap / (above - below), 0) for gap in (above - size[None], size[None] - below))
+    return dot(screen.hope[:, :-1], left) + dot(screen.hope[:, 1:], right)
+
+
+def difficulty(screen: Screen, shift: Array, tuning: Tuning) -> Array:
+    """How far down the order of the members each target's search must go, judged from the first few."""
+    size, targets = _targets(screen, shift, tuning)
+    best = _group_minima(
+        screen.rows[: max(len(screen.rows) // (64 * tuning.group), 1) * tuning.group], targets, tuning
+    ).min(0)
+    return best.astype(jnp.float64) * screen.unit + screen.swing * size
+
+
+def coarse_floors(screen: Screen, shift: Array, tuning: Tuning) -> Array:
+    """Lower bounds `[groups, B]` for the targets v = `shift` `[B, S]`; inf for a group that cannot win."""
+    size, targets = _targets(screen, shift, tuning)
+    hope = _hope(screen, size)
+    groups, slip = tuning.tile // tuning.group, 2 * _BFLOAT16_ROUNDING * tuning.tensor_cores
+
+    def update(carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+        tile, floors, ceiling = carry
+        least = _group_minima(window(screen.rows, tile * tuning.tile, tuning.tile), targets, tuning)
+        # Without the barrier XLA merges the two minima, and no longer fuses the first with its product.
+        least = lax.optimization_barrier(least).astype(jnp.float32)
+        best, least = least.min(0).astype(jnp.float64), least.astype(jnp.float64)
+        best = (best + slip * jnp.abs(best)) * screen.unit + screen.offset
+        ceiling = jnp.minimum(ceiling, best + screen.slack[0, tile] + screen.slack[1, tile] * size)
+        floors = overwrite(floors, (least - slip * jnp.abs(least)) * screen.unit + screen.offset, tile * groups)
+        return _next_tile((hope <= ceiling[None]).any(1), tile), floors, ceiling
+
+    unseen = jnp.full((len(hope) * groups, len(size)), jnp.inf)
+    return lax.while_loop(lambda carry: carry[0] < len(hope), update, (np.int32(0), unseen, unseen[0]))[1]
 
 
 def fine_floors(
@@ -103,14 +150,19 @@ def fine_floors(
     """Tightens `floors` in float64, on the tiles that hold one of the `open_groups` `[groups]`."""
     targets = _columns(shift, jnp.ones_like(size), size).T
 
-    def on_tile(start: Array, old: Array) -> Array:
-        slots = start + jnp.arange(tuning.tile, dtype=jnp.int32)
+    groups = tuning.tile // tuning.group
+    needed = open_groups.reshape(-1, groups).any(1)
+
+    def update(carry: tuple[Array, Array]) -> tuple[Array, Array]:
+        tile, floors = carry
+        slots = tile * tuning.tile + jnp.arange(tuning.tile, dtype=jnp.int32)
         bias = take(members.bias, slots) - take(members.bias_error, slots)
         slope = take(members.slope, take(members.index, slots))
         rows = _columns(slope, bias, -take(members.slope_error, slots))
-        return jnp.maximum(old, _group_minima(rows, targets, tuning))
+        new = jnp.maximum(window(floors, tile * groups, groups), _group_minima(rows, targets, tuning))
+        return _next_tile(needed, tile), overwrite(floors, new, tile * groups)
 
-    return _update_tiles(on_tile, open_groups.reshape(-1, tuning.tile // tuning.group).any(1), floors, tuning)
+    return lax.while_loop(lambda carry: carry[0] < len(needed), update, (first_true(needed), floors))[1]
 
 
 def _group_minima(rows: Array, targets: Array, tuning: Tuning) -> Array:
@@ -122,13 +174,5 @@ def _group_minima(rows: Array, targets: Array, tuning: Tuning) -> Array:
     return lax.dot_general(groups, targets, (((2,), (0,)), ((), ())), precision=precision).min(1)
 
 
-def _update_tiles(on_tile: Callable[[Array, Array], Array], needed: Array, floors: Array, tuning: Tuning) -> Array:
-    groups = tuning.tile // tuning.group
-
-    def update(carry: tuple[Array, Array]) -> tuple[Array, Array]:
-        tile, floors = carry
-        new = on_tile(tile * tuning.tile, window(floors, tile * groups, groups))
-        following = first_true(needed & (jnp.arange(len(needed), dtype=jnp.int32) > tile))
-        return following, overwrite(floors, new, tile * groups)
-
-    return lax.while_loop(lambda carry: carry[0] < len(needed), update, (first_true(needed), floors))[1]
+def _next_tile(needed: Array, tile: Array) -> Array:
+    return first_true(needed & (jnp.arange(len(needed), dtype=jnp.int32) > tile))

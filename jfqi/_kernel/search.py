@@ -14,7 +14,7 @@ from jfqi._kernel import direct
 from jfqi._kernel.parts import sweep
 from jfqi._kernel.prepare import centre_of, compact, distinct, fingerprint_weights, prepare, spread_sample
 from jfqi._kernel.problem import Problem, Variance
-from jfqi._kernel.screen import build_screen, coarse_floors
+from jfqi._kernel.screen import build_screen, coarse_floors, difficulty
 from jfqi._kernel.settle import closer, settle
 from jfqi._kernel.tuning import Tuning
 
@@ -52,25 +52,29 @@ def _search(problem: Problem, F: Array, offset: Array, values: Array, _: None, t
 def _screened(problem: Problem, F: Array, values: Array, tuning: Tuning) -> Nearest:
     (M, S), block = values.shape, tuning.targets
     finite = jnp.isfinite(values).all(1)
-    centre = centre_of(jnp.nan_to_num(spread_sample(values), posinf=0, neginf=0).astype(jnp.float64))
-    members = prepare(problem, F, centre, tuning)
-    variance = Variance.around(problem, centre)
+    sample = jnp.nan_to_num(spread_sample(values), posinf=0, neginf=0).astype(jnp.float64)
+    centre, radius = centre_of(sample)
+    members, variance = prepare(problem, F, centre, radius, tuning), Variance.around(problem, centre)
 
-    def measure(values: Array, finite: Array) -> tuple[Array, Array]:
-        shift = jnp.where(finite[:, None], values - centre[None], 0)
-        return jnp.sqrt((shift * shift).sum(1)), dot(shift, fingerprint_weights(S))
+    def shifted(values: Array, finite: Array) -> Array:
+        return jnp.where(finite[:, None], values - centre[None], 0)
 
-    # Targets with equal state values are searched once. Sorting by size also puts like with like.
-    size, fingerprint = map_blocks(measure, 8 * block, values, finite)
-    order, fresh = distinct(size + 2.0**-10 * fingerprint / S, values, np.True_, tuning.rows)
+    reach = map_blocks(lambda *part: jnp.square(shifted(*part)).sum(1), 8 * block, values, finite).max() ** 0.5
+    screen = build_screen(members, radius, reach, tuning)
+
+    def sort_key(*part: Array) -> Array:
+        shift = shifted(*part)
+        return difficulty(screen, shift, tuning) + 2.0**-16 * screen.swing * dot(shift, fingerprint_weights(S))
+
+    # Targets with equal state values are searched once, and a block's targets can skip the same tiles.
+    order, fresh = distinct(map_blocks(sort_key, block, values, finite), values, np.True_, tuning.rows)
     total = fresh.sum(dtype=jnp.int32)
     queue = compact(fresh, order, -(-M // block) * block, fill=order[-1])
-    screen = build_screen(members, size.max(), tuning)
 
     def search_block(step: Array, found: Nearest) -> Any:
         targets = window(queue, step * block, block)
         v = jnp.where(take(finite, targets)[:, None], take(values, targets), centre[None])
-        floors = coarse_floors(screen, members, v - centre[None], tuning)
+        floors = coarse_floors(screen, v - centre[None], tuning)
 
         def settle_rows(start: Array) -> Nearest:
             part = window(v, start, tuning.rows)

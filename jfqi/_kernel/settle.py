@@ -30,37 +30,33 @@ def settle(
     size = jnp.sqrt((shift * shift).sum(1))
     places = jnp.arange(tuning.group, dtype=jnp.int32)[None]
 
-    def next_group(floors: Array, after: tuple[Array, Array]) -> tuple[Array, Array]:
-        """Each target's least (floor, group) beyond `after`; so nothing needs to mark the opened groups."""
-        group = lax.broadcasted_iota(jnp.int32, floors.shape, 0)
-        ahead = (floors > after[0][None]) | ((floors == after[0][None]) & (group > after[1][None]))
-        floors = jnp.where(ahead, floors, jnp.inf)
-        floor = floors.min(0)
-        return floor, first_true(floors == floor[None], 0)
-
     def open_group(carry: Any) -> Any:
-        floors, cursor, ceiling, best, rounds = carry
-        slots = jnp.minimum(cursor[1], len(floors) - 1)[:, None] * tuning.group + places
+        floors, floor, after, ceiling, best, rounds = carry
+        # Groups are opened in order of (floor, number), so nothing needs to mark the opened ones.
+        number = lax.broadcasted_iota(jnp.int32, floors.shape, 0)
+        group = first_true((floors == floor[None]) & (number > after[None]), 0)
+        slots = jnp.minimum(group, len(floors) - 1)[:, None] * tuning.group + places
         index = take(members.index, slots)
         score = take(members.bias, slots) + (take(members.slope, index) * shift[:, None]).sum(2)
         error = take(members.bias_error, slots) + take(members.slope_error, slots) * size[:, None]
         ceiling = jnp.minimum(ceiling, (score + error).min(1))
         best = _evaluate(problem, F, backups, index, score - error <= ceiling[:, None], best)
-        return floors, next_group(floors, cursor), ceiling, best, rounds + 1
+        ahead = (floors > floor[None]) | ((floors == floor[None]) & (number > group[None]))
+        following = jnp.where(ahead, floors, jnp.inf).min(0)
+        return floors, following, jnp.where(following == floor, group, -1), ceiling, best, rounds + 1
 
-    def is_open(cursor: tuple[Array, Array], ceiling: Array) -> Array:
-        return (cursor[0] <= ceiling) & (cursor[0] < jnp.inf)
+    def is_open(floor: Array, ceiling: Array) -> Array:
+        return ((floor <= ceiling) & (floor < jnp.inf)).any()
 
     def run_pass(carry: Any) -> Any:
         floors, ceiling, best, refine, _ = carry
         open_groups = lax.cond(refine, lambda: (floors <= ceiling[None]).any(1), lambda: no_groups)
         floors = fine_floors(floors, open_groups, members, shift, size, tuning)
-        floor = floors.min(0)
-        first = (floors, (floor, first_true(floors == floor[None], 0)), ceiling, best, np.int32(0))
-        _, cursor, ceiling, best, _ = lax.while_loop(
-            lambda c: is_open(c[1], c[2]).any() & (refine | (c[4] < tuning.patience)), open_group, first
+        first = (floors, floors.min(0), jnp.full(len(size), -1, jnp.int32), ceiling, best, np.int32(0))
+        _, floor, _, ceiling, best, _ = lax.while_loop(
+            lambda c: is_open(c[1], c[3]) & (refine | (c[5] < tuning.patience)), open_group, first
         )
-        return floors, ceiling, best, np.True_, is_open(cursor, ceiling).any()
+        return floors, ceiling, best, np.True_, is_open(floor, ceiling)
 
     no_groups, unbounded = jnp.zeros(len(floors), bool), jnp.full(len(size), jnp.inf)
     nobody = (jnp.full(len(size), len(F), jnp.int32), unbounded)
@@ -75,7 +71,9 @@ def _evaluate(
     def try_next(carry: Any) -> Any:
         pending, best = carry
         member = jnp.where(pending, index, len(F)).min(1)
-        distance = problem.square_norm(problem.columns(take(F, jnp.minimum(member, len(F) - 1))) - backups, 0)
+        distance = problem.square_norm(
+            problem.columns(take(F.reshape(len(F), -1), jnp.minimum(member, len(F) - 1))) - backups, 0
+        )
         best = closer(best, (member, jnp.where(member < len(F), distance, jnp.inf)))
         return pending & (index != member[:, None]), best
 

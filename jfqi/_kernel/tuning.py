@@ -1,6 +1,7 @@
 """Block sizes and the screen's precision for each kind of device. No answer depends on them."""
 
 import dataclasses
+import functools
 import math
 
 import jax
@@ -41,18 +42,24 @@ def tune(members: int, targets: int, shape: tuple[int, int], batch_size: int | N
     screened &= members * targets * pairs > _DIRECT_WORK or batch_size is not None
     on_cpu = jax.default_backend() == "cpu"
     if screened:
-        rows = power_of_two(2**19 / pairs, 16, 512) if on_cpu else power_of_two(2**25 / pairs, 8, 4096)
+        rows = (
+            power_of_two(max(2**18 / pairs, min(2**23 / pairs, 32)), 1, 512)
+            if on_cpu
+            else power_of_two(2**25 / pairs, 8, 4096)
+        )
         rows = min(rows, power_of_two(2 * targets - 1))
     else:
-        rows = power_of_two((2**20 if on_cpu else 2**26) / pairs)
+        rows = max((2**20 if on_cpu else 2**26) // pairs, 1)
     rows = min(batch_size, max(members, targets)) if batch_size else rows
     # Opening a group costs group × S, and finding it costs members / group.
     group = power_of_two(2 * math.sqrt(members / shape[0]), 4, 256)
-    tile = power_of_two(members / 4, group, 8192 if on_cpu else 2**15)
+    # Smaller tiles are skipped more often, and multiply less efficiently.
+    tile = power_of_two(max(members / 16, min(members / 2, 2048)), group, 4096 if on_cpu else 2**15)
     block = rows * max(min(512 if on_cpu else 4096, power_of_two(2 * targets - 1)) // rows, 1)
     return Tuning(screened, rows, block, tile, group, _has_tensor_cores(), patience=3 if on_cpu else 8)
 
 
+@functools.cache
 def _has_tensor_cores() -> bool:
     """Bfloat16 products came to NVIDIA's cards with compute capability 8."""
     device = jax.local_devices()[0]

@@ -6,9 +6,10 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jfqi._base.checks import as_count
-from jfqi._base.precision import Array, float64
+from jfqi._base.precision import Array, float64, namespace
 from jfqi._base.records import record
 from jfqi._kernel import direct
 from jfqi._kernel.classes import StructuredClass, as_class, as_stack, require_answer
@@ -103,7 +104,8 @@ def population_update(F: Array, f_prev: Array, mdp: MDP, rho: Array = None, *, b
     return _update(F, f_prev, partial(_model_problem, mdp, rho), batch_size)
 
 
-def _model_problem(mdp: MDP, rho: Array, shape: tuple[int, int], **options: bool) -> Problem:
+def _model_problem(mdp: MDP, rho: Array, shape: tuple[int, int], single: bool, **options: bool) -> Problem:
+    """A model keeps what it packs, so packing pays even for a `single` target."""
     require_mdp(mdp)
     if shape != mdp.shape:
         raise ValueError(f"The members of F have shape {shape}, but the model has (S, A) = {mdp.shape}.")
@@ -129,7 +131,7 @@ def _loss(F: Array, f_prev: Array, pose: Callable[..., Problem]) -> Array:
             f"A loss matrix of {len(f_prev):,} × {len(F):,} is over the limit of {MAX_LOSS_ENTRIES:,} entries. "
             "Pass fewer targets at a time; the updates find each argmin without the matrix."
         )
-    problem = pose(F.shape[1:])
+    problem = pose(F.shape[1:], single=f_prev.ndim == 2)
     targets = f_prev.members if isinstance(f_prev, ShardedClass) else f_prev
     losses = by_member(_losses, F, (problem, targets))
     if isinstance(f_prev, ShardedClass):
@@ -154,7 +156,7 @@ def _losses(shared: tuple[Problem, Array], F: Array) -> Array:
 def _update(F: Any, f_prev: Array, pose: Callable[..., Problem], batch_size: int | None) -> Update:
     if isinstance(F, StructuredClass):
         f_prev = _as_targets(f_prev.stack() if isinstance(f_prev, StructuredClass) else f_prev, F.table_shape)
-        problem = pose(F.table_shape, wide=f_prev.ndim == 3)
+        problem = pose(F.table_shape, single=f_prev.ndim == 2, wide=f_prev.ndim == 3)
         update = F.update(problem, f_prev.reshape(-1, *F.table_shape))
         require_answer(update.loss, problem.bellman.allowed, f_prev=f_prev)
         return update if f_prev.ndim == 3 else jax.tree.map(lambda field: field[0], update)
@@ -162,15 +164,14 @@ def _update(F: Any, f_prev: Array, pose: Callable[..., Problem], batch_size: int
     F = as_class(F)
     f_prev = F if whole_map else _as_targets(f_prev, F.shape[1:])
     tuning = tune(part_size(F), part_size(f_prev), F.shape[1:], as_batch_size(batch_size))
-    problem = pose(F.shape[1:], screened=tuning.screened)
+    problem = pose(F.shape[1:], single=f_prev.ndim == 2, screened=tuning.screened)
     update = _as_update(nearest(problem, F, None if whole_map else f_prev, tuning), f_prev.ndim == 2)
     require_answer(update.loss, problem.bellman.allowed, F=F, f_prev=f_prev)
     return update
 
 
-@partial(jax.jit, static_argnums=1)
 def _as_update(found: Nearest, single: bool) -> Update:
-    loss = found.distance + found.variance
-    valid = jnp.isfinite(loss)
-    update = Update(jnp.where(valid, found.index, -1), jnp.where(valid, loss, jnp.nan))
-    return jax.tree.map(lambda field: field[0], update) if single else update
+    xp = namespace(found)
+    loss, first = xp.asarray(found.distance) + xp.asarray(found.variance), 0 if single else slice(None)
+    valid = xp.isfinite(loss)
+    return Update(xp.where(valid, xp.asarray(found.index), -1)[first], xp.where(valid, loss, np.nan)[first])

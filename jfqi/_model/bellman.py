@@ -21,11 +21,11 @@ class Bellman:
     gamma: Array
 
     @classmethod
-    def of(cls, mdp: MDP, *, wide: bool = False) -> "Bellman":
-        """`wide` says that many value functions will be backed up at once."""
+    def of(cls, mdp: MDP, *, wide: bool = False, once: bool = False) -> "Bellman":
+        """`wide` says that many value functions will be backed up at once, and `once` that just one will."""
         require_mdp(mdp)
         mean_reward = mdp.mean_reward.astype(np.float64)
-        return cls(mdp.outcomes.transitions(wide=wide), mean_reward, mdp.allowed, checks.as_gamma(mdp.gamma))
+        return cls(mdp.outcomes.transitions(wide=wide, once=once), mean_reward, mdp.allowed, checks.as_gamma(mdp.gamma))
 
     def expected_next(self, v: Array) -> Array:
         """E[v(s′) | s, a], with no value after an episode ends: `[..., S]` to `[..., S, A]`."""

@@ -9,8 +9,9 @@ from jax import lax
 from jfqi._base.matrix import Matrix
 from jfqi._base.precision import EPS, Array
 
-# Up to this many states, a dense factorisation is quick and indifferent to conditioning.
-DENSE_STATES = 1024
+# A dense factorisation is indifferent to conditioning. For few states it is also the quickest way, and for
+# some more it takes over if a short iteration fails.
+DIRECT_STATES, _FACTORISABLE_STATES, _TRIAL_ROUNDS = 256, 1024, 3
 _FIRST_STEPS, _MOST_STEPS, _MOST_ROUNDS = 12, 2**14, 200
 
 
@@ -34,10 +35,19 @@ def chain_values(chain: Matrix, discount: Array, reward: Array, guess: Array, sl
         guess: Where an iterative solve starts, `[S]`.
         slack: The sup-norm residual that is good enough; rounding level is always enough.
     """
-    states = len(reward)
-    if states <= DENSE_STATES:
-        return jnp.linalg.solve(jnp.eye(states) - discount[:, None] * chain.to_dense(), reward)
 
+    def factorise() -> Array:
+        return jnp.linalg.solve(jnp.eye(len(reward)) - discount[:, None] * chain.to_dense(), reward)
+
+    if len(reward) <= DIRECT_STATES:
+        return factorise()
+    if len(reward) > _FACTORISABLE_STATES:
+        return _iterate(chain, discount, reward, guess, slack, _MOST_ROUNDS)
+    v = _iterate(chain, discount, reward, guess, slack, _TRIAL_ROUNDS)
+    return lax.cond(jnp.isfinite(v).all(), lambda: v, factorise)
+
+
+def _iterate(chain: Matrix, discount: Array, reward: Array, guess: Array, slack: Array, most_rounds: int) -> Array:
     def step(v: Array) -> Array:
         return discount * chain.apply(v)
 
@@ -61,7 +71,7 @@ def chain_values(chain: Matrix, discount: Array, reward: Array, guess: Array, sl
         return v, residual, jnp.where(better, steps, jnp.minimum(2 * steps, _MOST_STEPS)), rounds + 1
 
     def unfinished(carry: Any) -> Array:
-        return (_size(carry[1]) > enough(carry[0])) & (carry[3] < _MOST_ROUNDS)
+        return (_size(carry[1]) > enough(carry[0])) & (carry[3] < most_rounds)
 
     start = (guess, reward + step(guess) - guess, np.int32(_FIRST_STEPS), np.int32(0))
     v, residual, _, _ = lax.while_loop(unfinished, improve, start)

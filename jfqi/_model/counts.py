@@ -54,6 +54,11 @@ def count(data: Dataset | Counts | Iterable[Dataset], shape: tuple[int, int] | N
         data: A log of state ids, or any iterable of such logs, of which one is held at a time.
         shape: (S, A). By default that of `data.allowed`, or else the largest ids tell.
     """
+    return tally_rows(data, shape, merge=True)
+
+
+def tally_rows(data: Dataset | Counts | Iterable[Dataset], shape: tuple[int, int] | None, merge: bool) -> Counts:
+    """`count`. Without `merge`, rows may stay separate and unsorted outcomes, which is quicker for one backup."""
     if isinstance(data, Counts):
         if shape is not None and shape != data.outcomes.shape:
             raise ValueError(f"The counts have shape (S, A) = {data.outcomes.shape}, not {shape}.")
@@ -61,27 +66,30 @@ def count(data: Dataset | Counts | Iterable[Dataset], shape: tuple[int, int] | N
     if shape is None and not isinstance(data, Dataset):
         raise ValueError("Pass a Dataset, or an iterable of them together with shape=(S, A).")
     shape = require_table_fits(shape or table_shape(data))  # type: ignore[arg-type]
-    tally, noise = None, 0.0
+    cells = shape[0] * shape[1] * (shape[0] + 1)
+    entries: Any = None
+    noise = 0.0
     for part in [data] if isinstance(data, Dataset) else data:
         allowed, valid = _check(part, shape)
         xp = namespace(part)
-        cell = (part.state.astype(np.int64) * shape[1] + part.action) * (shape[0] + 1)
-        cell = cell + xp.where(part.done, shape[0], part.next_state)
-        rows = (cell, np.ones(len(part)), part.reward.astype(np.float64, copy=False))
-        if tally is not None:
-            rows = tuple(xp.concatenate(both) for both in zip(tally, rows, strict=True))  # type: ignore[assignment]
-        tally, spread = _merge(*rows, cells=shape[0] * shape[1] * (shape[0] + 1))
+        state, action, next_state, done, reward = map(
+            xp.asarray, (part.state, part.action, part.next_state, part.done, part.reward)
+        )
+        target = xp.where(done, shape[0], next_state)
+        rows: Any = (state * shape[1] + action, target, np.ones(len(part)), reward.astype(np.float64, copy=False))
+        if entries is not None:
+            rows = tuple(xp.concatenate(both) for both in zip(entries, rows, strict=True))
+        entries, spread = _merge(rows, shape[0] + 1, cells, sort=merge or part is not data)
         noise = noise + xp.where(valid, spread, np.nan)
-    if tally is None:
+    if entries is None:
         raise ValueError("The log is empty: it needs at least one row.")
-    cell, number, reward = tally
-    xp = namespace(tally)
-    pair, next_state = (part.astype(np.int32) for part in divmod(cell, shape[0] + 1))
+    pair, target, number, reward = entries
+    xp = namespace(entries)
     visits = segment_sum(number, pair, shape[0] * shape[1])
-    done = next_state == shape[0]
-    probability = number / xp.maximum(xp.asarray(visits)[pair], 1)
-    outcomes = Outcomes(pair, xp.where(done, 0, next_state), probability, reward, done, shape)
-    return Counts(outcomes, visits.reshape(shape), allowed, noise / number.sum())
+    done = target == shape[0]
+    probability = number / xp.maximum(visits, 1)[pair]
+    outcomes = Outcomes(pair, target * ~done, probability, reward, done, shape)
+    return Counts(outcomes, visits.reshape(shape), allowed, noise / visits.sum())
 
 
 def table_shape(data: Dataset | Counts) -> tuple[int, int]:
@@ -122,27 +130,47 @@ def _check(data: Dataset, shape: tuple[int, int]) -> tuple[Array, Array]:
     return data.allowed, valid
 
 
-def _merge(cell: Array, number: Array, reward: Array, cells: int) -> tuple[tuple[Array, Array, Array], Array]:
+def _merge(entries: tuple[Array, ...], targets: int, cells: int, sort: bool) -> Any:
     """Joins the entries that share a cell, and returns the squared reward spread that this hides."""
-    xp = namespace(cell, reward)
-    if cells <= max(_KEEP_EMPTY, (4 if xp is np else 1) * len(cell)):
+    pair, target, number, reward = entries
+    xp, size = namespace(entries), len(pair)
+    crowded = cells <= max(_KEEP_EMPTY, size)
+    if not crowded and not (xp is np and sort):
+        return _padded(*entries) if xp is np else entries, 0.0
+    cell = pair.astype(np.int64) * targets + target
+    if crowded:
         distinct, slot = np.arange(cells), cell
-    elif xp is np:
-        distinct, slot = np.unique(cell, return_inverse=True)
     else:
-        return (cell, number, reward), 0.0
+        cell, order = _sort(cell, cells)
+        fresh = np.concatenate([[True], cell[1:] != cell[:-1]])
+        distinct, slot, number, reward = cell[fresh], np.cumsum(fresh) - 1, number.take(order), reward.take(order)
     total = segment_sum(number, slot, len(distinct))
     mean = segment_sum(number * reward, slot, len(distinct)) / xp.maximum(total, 1)
     gap = reward - mean[slot]
     # A second pass removes the rounding of the long sum, so that equal rewards keep their exact value.
-    mean = mean + segment_sum(number * gap, slot, len(distinct)) / xp.maximum(total, 1)
-    merged = (distinct, total, mean)
-    if xp is np and cells > _KEEP_EMPTY:
-        seen = np.flatnonzero(total)
-        padding = bucket(len(seen)) - len(seen)
-        merged = (
-            np.pad(distinct[seen], (0, padding), "edge"),
-            np.pad(total[seen], (0, padding)),
-            np.pad(mean[seen], (0, padding)),
-        )
-    return merged, (number * gap * gap).sum()
+    weighted_gap = number * gap
+    mean = mean + segment_sum(weighted_gap, slot, len(distinct)) / xp.maximum(total, 1)
+    if xp is np and cells > _KEEP_EMPTY and crowded:
+        distinct, mean, total = distinct[total > 0], mean[total > 0], total[total > 0]
+    pair = distinct // targets
+    merged = (pair.astype(np.int32), (distinct - pair * targets).astype(np.int32), total, mean)
+    return _padded(*merged) if xp is np and cells > _KEEP_EMPTY else merged, (weighted_gap * gap).sum()
+
+
+def _sort(cell: Array, cells: int) -> tuple[Array, Array]:
+    """The sorted cells and their order. Sorting bare integers, with the row in the low bits, beats `argsort`."""
+    bits = len(cell).bit_length()
+    if cells << bits >= 2**63:
+        order = np.argsort(cell)
+        return cell[order], order
+    cell <<= bits
+    cell |= np.arange(len(cell))
+    cell.sort()
+    return cell >> bits, cell & (2**bits - 1)
+
+
+def _padded(*columns: Array) -> tuple[Array, ...]:
+    """Adds entries of no weight to the last pair, so that logs of similar size share a compilation."""
+    padding = bucket(len(columns[0])) - len(columns[0])
+    fills = (columns[0][-1], 0, 0, 0)
+    return tuple(np.concatenate([c, np.full(padding, fill, c.dtype)]) for c, fill in zip(columns, fills, strict=True))

@@ -1,6 +1,8 @@
 """The sparse list of outcomes that holds a model's dynamics, true or counted."""
 
+from collections.abc import Callable
 from functools import cached_property
+from typing import Any
 
 import jax
 import numpy as np
@@ -9,6 +11,7 @@ from jfqi._base.loops import segment_sum
 from jfqi._base.matrix import Matrix
 from jfqi._base.precision import Array, in_float64, is_concrete, namespace
 from jfqi._base.records import record, static
+from jfqi._base.shared_rows import SharedRows
 
 
 @record
@@ -43,35 +46,52 @@ class Outcomes:
         return segment_sum(weighted, self.pair, self.shape[0] * self.shape[1]).reshape(self.shape)
 
     @in_float64
-    def transitions(self, *, wide: bool = False) -> Matrix:
-        """P as an `[S·A, S]` matrix. Mass that ends is dropped, so rows sum to at most 1."""
-        return self._matrix(wide, backward=False)
+    def transitions(self, *, wide: bool = False, once: bool = False) -> Any:
+        """P as an `[S·A, S]` `Matrix`, or as `SharedRows`. Mass that ends is dropped, so rows sum to at most 1.
+
+        The options are those of `Matrix.from_entries`.
+        """
+        if once:
+            return Matrix.from_entries(*self._entries(), wide=wide, once=True)
+        shared = self._packed("shared", lambda: SharedRows.find(*self._entries())) if is_concrete(self) else None
+        return shared or self._packed(("forward", wide), lambda: Matrix.from_entries(*self._entries(), wide=wide))
 
     @in_float64
-    def reverse_transitions(self, *, wide: bool = False) -> Matrix:
+    def reverse_transitions(self, *, wide: bool = False) -> Any:
         """Pᵀ, which carries mass from pairs to next states."""
         forward = self.transitions(wide=wide)
-        return forward.transpose_dense() if forward.is_dense else self._matrix(wide, backward=True)
+        if isinstance(forward, SharedRows):
+            return forward.transpose()
+        if forward.is_dense:
+            return forward.transpose_dense()
+
+        def pack() -> Matrix:
+            pair, next_state, weight, shape = self._entries()
+            return Matrix.from_entries(next_state, pair, weight, shape[::-1], wide=wide)
+
+        return self._packed(("reverse", wide), pack)
 
     def __getstate__(self) -> dict[str, object]:
         # JAX would round the cached matrices to float32 when it unpickles them.
         return {name: value for name, value in vars(self).items() if name != "_matrices"}
 
     @cached_property
-    def _matrices(self) -> dict[tuple[bool, bool], Matrix]:
+    def _matrices(self) -> dict[Any, Any]:
         return {}
 
-    def _matrix(self, wide: bool, backward: bool) -> Matrix:
-        if (wide, backward) in self._matrices:
-            return self._matrices[wide, backward]
+    def _packed(self, kind: Any, pack: Callable[[], Any]) -> Any:
+        if not is_concrete(self):
+            return pack()
+        if kind not in self._matrices:
+            self._matrices[kind] = pack()
+        return self._matrices[kind]
+
+    def _entries(self) -> tuple[Array, Array, Array, tuple[int, int]]:
         xp = namespace(self)
-        pair, next_state = xp.asarray(self.pair), xp.asarray(self.next_state)
         weight = xp.where(self.done, 0, xp.asarray(self.probability, np.float64))
-        pairs, states = self.shape[0] * self.shape[1], self.shape[0]
-        if backward:
-            matrix = Matrix.from_entries(next_state, pair, weight, (states, pairs), wide=wide)
-        else:
-            matrix = Matrix.from_entries(pair, next_state, weight, (pairs, states), wide=wide)
-        if is_concrete(self):
-            self._matrices[wide, backward] = matrix
-        return matrix
+        return (
+            xp.asarray(self.pair),
+            xp.asarray(self.next_state),
+            weight,
+            (self.shape[0] * self.shape[1], self.shape[0]),
+        )

@@ -11,7 +11,7 @@ from jfqi._base.checks import require
 from jfqi._base.precision import EPS, Array, as_array, first_true, float64, is_concrete
 from jfqi._base.records import record
 from jfqi._model.bellman import Bellman, greedy, mask_barred, state_values
-from jfqi._model.chains import DENSE_STATES, chain_values, reaches
+from jfqi._model.chains import DIRECT_STATES, chain_values, reaches
 from jfqi._model.mdp import MDP, as_policy
 
 # Action values this close, relative to the largest value, are equal up to rounding.
@@ -196,7 +196,7 @@ def _solve(bellman: Bellman, start: Array, ends: Array) -> tuple[Solution, Array
             gaining = ~reaches(chain, idle | (_under(policy, ends) > 0) | (gamma < 1))
         stopped = idle | gaining
         # Early policies are soon replaced, so an iterative solve of their values may be rough.
-        rough = (gamma < 1) & (states > DENSE_STATES)
+        rough = (gamma < 1) & (states > DIRECT_STATES)
         slack = jnp.where(rough, 0.03 * 0.97 ** carry["round"] * carry["gap"], 0)
         reward = jnp.where(stopped, 0, _under(policy, bellman.mean_reward))
         v = chain_values(chain, jnp.where(stopped, 0, gamma), reward, carry["best"], slack)

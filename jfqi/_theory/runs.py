@@ -10,7 +10,7 @@ from jax import lax
 from jax.sharding import Mesh, PartitionSpec
 
 from jfqi._base.loops import take
-from jfqi._base.matrix import Matrix, _pack
+from jfqi._base.matrix import Matrix, pack_lines
 from jfqi._base.precision import EPS, Array, dot, first_true
 from jfqi._base.records import record
 from jfqi._fitting.loop import iterate_fits
@@ -57,7 +57,7 @@ class Study:
     @classmethod
     def of(cls, mdp: MDP, rho: Array, rows: Outcomes, members: Array, init: Array, centre: Array) -> "Study":
         pairs, size = mdp.allowed.size, len(rows.pair)
-        filled, cell, owner = _pack(rows.pair, np.arange(size), np.ones(size), pairs, most_padding=2)
+        filled, cell, owner = pack_lines(rows.pair, np.arange(size), np.ones(size), pairs, most_padding=2)
         lines, by_pair = cell.shape[1], None
         if owner is not None:
             by_pair = Matrix.from_entries(owner, np.arange(lines), np.ones(lines), (pairs, lines), wide=True)
