@@ -51,7 +51,7 @@ def backup_problem(data: Any, shape: tuple[int, int], gamma: Array) -> Problem:
     if tallied is None:
         return Problem.of_log(data, shape, gamma, variance=False)
     transitions, mean_reward, allowed, rho = tallied
-    return Problem(Bellman(transitions, mean_reward, allowed, as_gamma(gamma)), rho, None, np.float64(0), None)
+    return Problem.of(Bellman(transitions, mean_reward, allowed, as_gamma(gamma)), rho)
 
 
 def _is_long_and_sparse(data: Any, shape: tuple[int, int]) -> bool:

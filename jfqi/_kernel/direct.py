@@ -14,16 +14,10 @@ from jfqi._kernel.problem import Problem, Variance
 
 def distances(problem: Problem, F: Array, backup: Array, rows: int) -> Array:
     """‖f − backup‖² under ρ for every member, `[N]`. One that is not finite spoils its own entry."""
-    # XLA reads a mask of floats at twice the speed of one of booleans.
-    playable = lax.optimization_barrier(problem.bellman.allowed.ravel().astype(jnp.float64))
-
-    def on_block(block: Array) -> Array:
-        return problem.square_norm(
-            jnp.where(jnp.broadcast_to(playable, block.shape) > 0, block - backup.reshape(1, -1), 0), 1
-        )
-
     # Flat rows give XLA one long inner loop, where a short axis of actions would not vectorise.
-    return map_blocks(on_block, rows, F.reshape(len(F), -1))
+    return map_blocks(
+        lambda block: problem.square_norm(problem.errors(block, backup.ravel()), 1), rows, F.reshape(len(F), -1)
+    )
 
 
 def for_each_target(keep: Callable[[Array, Array], Any], problem: Problem, values: Array, at_once: int) -> Any:

@@ -15,7 +15,7 @@ from jfqi._base.precision import Array, is_concrete
 from jfqi._base.records import record, static
 from jfqi._kernel.problem import Problem
 from jfqi._kernel.tuning import Tuning
-from jfqi._model.bellman import all_finite, state_values
+from jfqi._model.bellman import mask_barred
 
 # The entries of a memory-mapped class that are held at once.
 STREAM_ENTRIES = 2**26
@@ -102,10 +102,12 @@ def target_values(problem: Problem, targets: Array, rows: int, check: bool = Tru
     allowed = problem.bellman.allowed
 
     def on_block(block: Array) -> Array:
-        values = state_values(block, allowed)
-        return jnp.where(all_finite(block, allowed)[:, None], values, np.nan) if check else values
+        # Masking flat rows vectorises, which a short axis of actions does not.
+        playable = jnp.broadcast_to(problem.playable, block.shape) > 0
+        values = mask_barred(jnp.where(playable, block, -np.inf).reshape(-1, *allowed.shape).max(2), allowed.any(1), 0)
+        return jnp.where((jnp.isfinite(block) | ~playable).all(1, keepdims=True), values, np.nan) if check else values
 
-    return map_blocks(on_block, rows, targets.reshape(-1, *allowed.shape))
+    return map_blocks(on_block, rows, targets.reshape(-1, allowed.size))
 
 
 def sweep(

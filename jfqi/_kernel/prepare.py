@@ -68,7 +68,11 @@ def distinct(key: Array, rows: Array, matters: Array, block: int) -> tuple[Array
     Equal keys only raise the suspicion; the rows themselves decide. Equal rows keep their order.
     """
     size = len(key)
-    key, order = lax.sort((key, jnp.arange(size, dtype=jnp.int32)), num_keys=1)
+    # XLA sorts bare integers several times faster than pairs, so the row's number replaces the key's last bits.
+    bits, low = lax.bitcast_convert_type(key, jnp.int64), np.int64(2 ** size.bit_length() - 1)
+    rising = jnp.where(bits < 0, bits ^ np.int64(2**63 - 1), bits)
+    packed = lax.sort((rising & ~low) | jnp.arange(size, dtype=jnp.int32), is_stable=False)
+    key, order = packed & ~low, (packed & low).astype(jnp.int32)
     suspect = jnp.concatenate([np.zeros(1, bool), key[1:] == key[:-1]])
     queue = compact(suspect, jnp.arange(size, dtype=jnp.int32), size + block, fill=size)
 
@@ -100,9 +104,9 @@ def prepare(problem: Problem, F: Array, centre_values: Array, radius: Array, tun
     probes = jnp.stack([residual, fingerprint_weights(S * A)]) * rho[None]
 
     def summarise(block: Array) -> tuple[Array, Array, Array, Array]:
-        offset = problem.columns(block) - centre[:, None]
-        slope = reverse.times(offset)
-        return slope.T, (slope * slope).sum(0), problem.square_norm(offset, 0), dot(probes, offset).T
+        offset = problem.errors(block, centre)
+        slope = reverse.apply(offset)
+        return slope, (slope * slope).sum(1), problem.square_norm(offset, 1), dot(offset, probes, 1)
 
     slope, square_norm, square_size, probed = map_blocks(summarise, tuning.rows, F.reshape(N, -1))
     bias, size = square_size - 2 * probed[:, 0], jnp.sqrt(square_size)

@@ -1,5 +1,6 @@
 """What a search is about: a model, true or counted, and weights on its pairs."""
 
+import dataclasses
 from typing import Any
 
 import jax.numpy as jnp
@@ -27,6 +28,7 @@ class Problem:
         outcomes: For the variance; None where only distances are wanted.
         noise: The reward variance that `outcomes` does not show.
         reverse: Pᵀ, for a screened search; None for a direct one.
+        playable: `allowed` as flat floats, which XLA reads at twice the speed of booleans.
     """
 
     bellman: Bellman
@@ -34,6 +36,11 @@ class Problem:
     outcomes: Outcomes | None
     noise: Array
     reverse: Matrix | None
+    playable: Array
+
+    @classmethod
+    def of(cls, bellman: Bellman, rho: Array, outcomes: Outcomes | None = None, reverse: Any = None) -> "Problem":
+        return cls(bellman, rho, outcomes, np.float64(0), reverse, bellman.allowed.ravel().astype(np.float64))
 
     @classmethod
     def of_model(
@@ -52,7 +59,7 @@ class Problem:
         gamma = checks.as_gamma(bellman.gamma, valid)
         bellman = Bellman(bellman.transitions, bellman.mean_reward, bellman.allowed, gamma)
         reverse = mdp.outcomes.reverse_transitions(wide=True) if screened else None
-        return cls(bellman, rho, mdp.outcomes if variance else None, np.float64(0), reverse)
+        return cls.of(bellman, rho, mdp.outcomes if variance else None, reverse)
 
     @classmethod
     def of_log(
@@ -62,11 +69,15 @@ class Problem:
         once = single and isinstance(data, Dataset)
         counts = tally_rows(data, shape, merge=not once)
         problem = cls.of_model(counts.as_mdp(gamma), counts.rho, once=once, **options)
-        return cls(problem.bellman, problem.rho, problem.outcomes, counts.noise, problem.reverse)
+        return dataclasses.replace(problem, noise=counts.noise)
 
     def members(self, tables: Array) -> Array:
         """Tables `[..., S, A]` in float64, with 0 on the pairs that are not allowed."""
         return mask_barred(tables, self.bellman.allowed, 0).astype(jnp.float64)
+
+    def errors(self, tables: Array, reference: Array) -> Array:
+        """Flat tables `[B, S·A]` minus a float64 `reference` `[S·A]`, with 0 on the pairs that are not allowed."""
+        return jnp.where(jnp.broadcast_to(self.playable, tables.shape) > 0, tables - reference[None], 0)
 
     def columns(self, tables: Array) -> Array:
         """`members` with the batch last: `[B, S·A]` to `[S·A, B]`."""
