@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from jfqi._base import checks
-from jfqi._base.precision import Array, float64, namespace
+from jfqi._base.precision import Array, float64, is_concrete, namespace
 from jfqi._base.records import record
 
 __all__ = [
@@ -114,12 +114,14 @@ def jiang(
 
     They assume rewards in [0, Rmax], members in [0, Vmax] with Vmax = Rmax / (1 − γ), f₀ = 0 in F, and
     T F ⊆ F. A bound of Vmax or more is vacuous. `concentrability` is the state-action form: A times the
-    state form, when actions are drawn uniformly.
+    state form, when actions are drawn uniformly. A class that is given by more than its size is checked
+    against that range.
 
     >>> round(float(jiang(10, 1e8, max_reward=1, concentrability=4, gamma=0.9, iterations=50).fast), 6)
     4.585329
     """
     top = _at_least("max_reward", max_reward) / (1 - _discount(gamma))
+    _require_members_within(F, top)
     radii = radius(F, n, spread=top, inherent_error=0.0, delta=delta, holds_init=True)
     setting = {"concentrability": concentrability, "gamma": gamma, "iterations": iterations, "init_error": top}
     return Rates(*(loss_bound(eta, **setting) for eta in (radii.slow, radii.fast, radii.best)))
@@ -213,6 +215,18 @@ def _limit(eta: Array, concentrability: Array, gamma: Array, share: Array) -> Ar
     C = _checked("concentrability", concentrability, lambda C: C >= 0, "at least 0")
     xp = namespace(eta, C, gamma, share)
     return xp.where(np.inf == C, np.inf, share * xp.where(np.inf == C, 0, C) ** 0.5 * eta / (1 - gamma))[()]
+
+
+def _require_members_within(F: Any, top: Array) -> None:
+    if (hasattr(F, "levels") or np.ndim(F) == 3) and is_concrete(F, top):
+        entries = np.asarray(F.levels if hasattr(F, "levels") else F)
+        # -inf marks a barred pair, and a float32 class may round Vmax up.
+        low, high, top = entries.min(where=entries != -np.inf, initial=0), entries.max(initial=0), np.min(top)
+        if not (low >= 0 and high <= top * (1 + np.finfo(np.float32).eps.item())):
+            raise ValueError(
+                f"F has the value {low if low < 0 else high:.8g}, but these bounds need members in [0, Vmax] = "
+                f"[0, {top:.8g}]. Use bounds.radius with the true spread, or analyze."
+            )
 
 
 def _log_union(F: Any, holds_init: bool, delta: Array) -> Array:

@@ -145,6 +145,18 @@ def test_a_log_that_refutes_the_stated_law_gets_no_guarantee(chain):
     assert honest.bound < declared.bound < np.inf
 
 
+def test_a_trajectory_without_its_episode_column_is_not_independent_rows(chain):
+    # The walk visits both states and actions evenly, so its counts alone look like independent rows.
+    mdp = MDP.from_arrays(np.full((2, 2, 2), 0.5), [[0, 1], [1, 0]], gamma=0.5)
+    F, trip = jfqi.solve(mdp).q[None], jfqi.rollout(KEY, mdp, np.full((2, 2), 0.5), 1, 500)
+    rows = dataclasses.replace(trip, episode=None)
+    result = jfqi.analyze(mdp, F, rows, iterations=20)
+    assert result.bound == np.inf and "look like trajectories" in result.refusals[0]
+    assert jfqi.analyze(mdp, F, rows, iterations=20, independent=True).bound < np.inf
+    mdp, F, data = chain
+    assert not jfqi.analyze(mdp, F, data.take(np.lexsort((data.next_state, data.state))), iterations=20).refusals
+
+
 def test_trajectories_count_as_episodes(chain):
     mdp, F, _ = chain
     behaviour = np.full((2, 2), 0.5)

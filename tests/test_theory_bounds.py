@@ -42,6 +42,15 @@ def test_a_class_counts_by_its_size_alone():
     assert bounds.radius(10**400, 1, **setting).best == 2
 
 
+def test_the_plain_form_refuses_members_outside_its_range():
+    setting = {"max_reward": 1, "concentrability": 4, "gamma": 0.5, "iterations": 5}
+    for F in np.array([[0, 0], [1, 1000], [1, 1]])[..., None], jfqi.GridClass([-1.0, 0.0, 2.0], [0], 1):
+        with pytest.raises(ValueError, match=r"value (1000|-1), but these bounds need members in \[0, Vmax\]"):
+            bounds.jiang(F, 1000, **setting)
+    inside = np.array([[[0, -np.inf]], [[2, -np.inf]]])
+    assert bounds.jiang(inside, 1000, **setting).best == bounds.jiang(2, 1000, **setting).best
+
+
 def test_no_coverage_means_no_bound_even_without_error():
     assert bounds.loss_bound(0.0, concentrability=np.inf, gamma=0.5, iterations=9, init_error=1) == np.inf
     assert bounds.iterations_needed(99, 0.0, concentrability=np.inf, gamma=0.5, init_error=1) == np.inf

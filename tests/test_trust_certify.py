@@ -187,6 +187,37 @@ def test_gamma_one_needs_a_range_of_returns(chain_log):
         jfqi.certify(log, 1, reward_range=(0, 1), value_range=(0, 0.5))
 
 
+@pytest.mark.parametrize("sign", [1, -1])
+def test_a_value_range_that_the_log_contradicts_is_refused(sign):
+    # Staying is worth 10 times the sign, and the range of one reward is mistaken for that of a return.
+    one, right, side = sorted((0, sign)), sorted((0, 10 * sign)), "at least" if sign > 0 else "at most"
+    rows, cut = (repeat([(0, 0, sign, 0)], 5000, episode=ids) for ids in (None, np.arange(5000) // 5))
+    with pytest.raises(ValueError, match=f"action 0 in state 0 is worth {side}"):
+        jfqi.certify(rows, 0.9, reward_range=one, value_range=one, start=[1])
+    found = jfqi.certify(rows, 0.9, reward_range=one, value_range=right, start=[1])
+    assert found.lower <= 10 * sign <= found.upper
+
+    def select(*both, **ranges):
+        return jfqi.select(np.zeros((1, 1, 1)), *both, **ranges)
+
+    for bound in jfqi.certify, jfqi.monte_carlo, select:
+        with pytest.raises(ValueError, match=f"from row 0 on is {side} {sign * 4.0951}, outside value_range"):
+            bound(cut, 0.9, reward_range=one, value_range=one)
+        bound(cut, 0.9, reward_range=one, value_range=right)
+    ending, ranges = repeat([(0, 0, sign, 0, True)], 2), {"reward_range": one, "value_range": np.divide(one, 2)}
+    for bound in lambda *both, **ranges: jfqi.certify(*both, start=[1], **ranges), select:
+        with pytest.raises(ValueError, match=f"from row 0 on is {sign}, outside value_range"):
+            bound(ending, 0.9, **ranges)
+
+
+@pytest.mark.parametrize(("rewards", "returns"), [((1, 2), (1, 4)), ((-2, -1), (-4, -1))])
+def test_an_interval_that_repeats_the_declared_ranges_is_vacuous(rewards, returns):
+    found = jfqi.certify(repeat([(0, 0, np.mean(rewards), 0)], 1), 0.5, reward_range=rewards, start=[1])
+    assert found.value_range == returns and (found.lower, found.upper) == pytest.approx(returns, abs=0.01)
+    exact = jfqi.certify(repeat([(0, 0, rewards[0], 0)], 1), 0.5, reward_range=rewards[:1] * 2, start=[1])
+    assert exact.vacuous
+
+
 def test_at_gamma_one_an_idle_loop_is_not_credited_with_the_exit():
     log = repeat([(0, 0, 0.0, 0, False), (0, 1, 1.0, 0, True)], [20_000, 10_000])
     known = {"reward_range": (0, 1), "value_range": (0, 1), "start": [1], "shape": (1, 2)}

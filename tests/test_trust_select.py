@@ -165,6 +165,13 @@ def test_trajectories_pay_for_their_random_length():
     assert not jfqi.select(F, log, 0.9, rule="residual", reward_range=(0, 1)).refuted.any()
 
 
+def test_returns_on_features_are_checked_against_value_range():
+    walk = np.arange(4.0)[:, None] * np.ones((1, 2))
+    log = Dataset(walk[:-1], [0] * 3, [1] * 3, walk[1:], episode=[0] * 3)
+    with pytest.raises(ValueError, match="at least 3, outside value_range"):
+        jfqi.select([lambda x: x[:, :1]], log, 1, reward_range=(0, 1), value_range=(0, 2))
+
+
 def test_q_star_is_not_refuted_whatever_its_rivals_are():
     mdp = MDP.from_outcomes([0, 0], [0, 0], [0, 0], [0.5, 0.5], [0, 1], [True, True], gamma=1)
     F, ranges = np.array([0.5, 0.45, 0.55, 1e9, -0.2])[:, None, None], {"reward_range": (0, 1), "value_range": (0, 1)}

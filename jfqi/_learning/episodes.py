@@ -7,15 +7,13 @@ import numpy as np
 
 from jfqi._base import checks
 from jfqi._base.precision import Array, is_concrete, namespace
+from jfqi._learning.ranges import ROUNDING, with_ending
 from jfqi._model.data import Dataset
-
-# A long sum of rewards may pass a declared end of its range by this share of the range.
-_ROUNDING = 1e-9
 
 
 @dataclasses.dataclass(frozen=True)
 class Episodes:
-    """A log of state ids, episode by episode in order of first appearance.
+    """A log, episode by episode in order of first appearance.
 
     Attributes:
         log: The rows in that order.
@@ -52,10 +50,25 @@ class Episodes:
                 f"{log.state[k + 1]}. Give each unbroken run of rows its own `episode` id, and keep its rows in order."
             )
 
-        valid &= checks.require(breaks | (~log.done[:-1] & (log.next_state[:-1] == log.state[1:])), describe)
+        follows = (log.next_state[:-1] == log.state[1:]).all(tuple(range(1, log.state.ndim)))
+        valid &= checks.require(breaks | (~log.done[:-1] & follows), describe)
         first = xp.concatenate([np.ones(1, bool), breaks])
         owner = xp.cumsum(first, dtype=np.int32)
         return cls(log, row, first, xp.searchsorted(owner, owner, side="right") - 1, valid)
+
+    @classmethod
+    def if_any(cls, data: Dataset) -> "Episodes | None":
+        """None unless the log has an episode column, and its rows chain as that column says."""
+        try:
+            return None if data.episode is None else cls.of(data)
+        except ValueError:
+            return None
+
+    @classmethod
+    def of_single_rows(cls, data: Dataset) -> "Episodes":
+        """Each row as an episode of its own, which is cut unless it ends."""
+        row = np.arange(len(data))
+        return cls(jax.tree.map(np.asarray, data), row, np.ones(len(data), bool), row, np.True_)
 
     @property
     def ended(self) -> Array:
@@ -84,15 +97,17 @@ class Episodes:
         """The mean over episodes of `values` `[n]` at their first rows."""
         return namespace(values, self.first).where(self.first, values, 0).sum() / self.first.sum()
 
-    def require_within(self, returns: Array, span: tuple[float, float]) -> Array:
-        """Checks the returns of the episodes that end against a declared `value_range`."""
-        margin = _ROUNDING * max(map(abs, span))
-        return checks.require(
-            ~self.ended | ((returns >= span[0] - margin) & (returns <= span[1] + margin)),
-            lambda k: (
-                f"The return from row {self.row[k]} on is {returns[k]:.8g}, outside value_range {span}; widen it."
-            ),
-        )
+    def require_within(self, gamma: Array, span: tuple[float, float]) -> Array:
+        """Checks each return against a declared `value_range`. After a cut, some remainder must bring it inside."""
+        returns, margin = self.returns(gamma), ROUNDING * max(map(abs, span))
+        least, most = (returns + gamma * self.onward(gamma) * end for end in with_ending(span))
+
+        def describe(k: int) -> str:
+            side, value = ("at least", least[k]) if least[k] > span[1] else ("at most", most[k])
+            size = f"{value:.8g}" if self.ended[k] else f"{side} {value:.8g}"
+            return f"The return from row {self.row[k]} on is {size}, outside value_range {span}; widen it."
+
+        return checks.require((most >= span[0] - margin) & (least <= span[1] + margin), describe)
 
     def interval(self, returns: Array, gamma: float, span: tuple[float, float], delta: float) -> tuple[Array, Array]:
         """Hoeffding's interval on the expected return. What follows a cut is given its worst and best value."""

@@ -127,7 +127,7 @@ def monte_carlo(
         if rewards is not None:
             valid[run] &= require_rewards_within(logs[run], rewards)
         if span is not None and value_range is not None:
-            valid[run] &= episodes.require_within(returns, span)
+            valid[run] &= episodes.require_within(gamma, span)
         cut_at = namespace(log).where(episodes.ended, 0, log.next_state[episodes.last])
         active = np.ones(len(log), bool) if every_visit else _first_visits(episodes)
         runs.append(Updates(log.state, returns, episodes.onward(gamma), cut_at, active, snapshots(log, history)))

@@ -8,6 +8,9 @@ from jfqi._base import checks
 from jfqi._base.precision import Array, as_array
 from jfqi._model.data import Dataset
 
+# A long sum of rewards may pass a declared end of its range by this share of the range.
+ROUNDING = 1e-9
+
 
 def as_range(name: str, value: Any) -> tuple[float, float]:
     ends = checks.as_numbers(name, value, np.float64)
@@ -47,6 +50,11 @@ def require_faithful(data: Dataset) -> None:
             f"No bounds can be given: {summary.unusable_rows:,} step(s) lack a next state just because they did not "
             "end, so endings look likelier than they are. Log each cut episode's final state."
         )
+
+
+def with_ending(span: tuple[float, float]) -> tuple[float, float]:
+    """Widens a range of returns to hold 0, the value of an ending."""
+    return min(span[0], 0.0), max(span[1], 0.0)
 
 
 def range_of_returns(gamma: float, rewards: tuple[float, float] | None, value_range: Any) -> tuple[float, float]:

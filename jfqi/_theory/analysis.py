@@ -152,7 +152,8 @@ def analyze(
         reward_range: Bounds on the realised rewards, if they are noisier than the model's outcomes.
         behaviour: For episodes, the policy that played them, as for `occupancy`. It sets `rho`.
         horizon: For episodes, the limit on their length that was set beforehand.
-        independent: For counts, which cannot tell: whether their rows were independent.
+        independent: Vouches that the rows were independent: for counts, which cannot tell, and for rows that
+            were put in an order that looks like trajectories.
     """
     F, init = check_inputs(mdp, F, init, delta, data, rho, behaviour)
     iterations, gamma = as_count("iterations", iterations), float(mdp.gamma)

@@ -5,7 +5,6 @@ from typing import Any
 import numpy as np
 
 from jfqi import bounds
-from jfqi._base import checks
 from jfqi._base.loops import power_of_two
 from jfqi._base.precision import EPS, Array, is_concrete
 from jfqi._base.records import record
@@ -15,6 +14,7 @@ from jfqi._kernel.closure import check_closure
 from jfqi._kernel.parts import ShardedClass
 from jfqi._kernel.problem import Problem
 from jfqi._kernel.updates import population_update
+from jfqi._learning.ranges import as_delta, as_range
 from jfqi._model.bellman import require_mdp
 from jfqi._model.mdp import MDP
 from jfqi._model.planning import Solution
@@ -69,8 +69,7 @@ def check_inputs(mdp: MDP, F: Any, init: Array, delta: Array, *others: Any) -> t
     require_mdp(mdp)
     if not is_concrete(mdp, F, init, delta, others):
         raise ValueError("The analysis branches on its values, so it cannot be traced; fqi and jfqi.bounds can.")
-    checks.require_shape("delta", checks.as_numbers("delta", delta), (), "one number")
-    checks.require(0 < delta < 1, lambda: f"delta is {delta}; it must be between 0 and 1.")
+    as_delta(delta)
     if not isinstance(F, StructuredClass):
         F = as_class(F, mdp.shape)
         F = np.asanyarray(F.members if isinstance(F, ShardedClass) else F)[: len(F)]
@@ -84,9 +83,7 @@ def reward_range_of(mdp: MDP, declared: Any) -> Array:
     low, high = realised.min(), realised.max()
     if declared is None:
         return np.array([low, high])
-    declared = checks.as_numbers("reward_range", declared, np.float64)
-    checks.require_shape("reward_range", declared, (2,), "(least, greatest)")
-    checks.require_finite("reward_range", declared)
+    declared = np.array(as_range("reward_range", declared))
     if declared[0] > low or declared[1] < high:
         raise ValueError(f"reward_range is {declared.tolist()}, but the model pays from {low} to {high}; widen it.")
     return declared

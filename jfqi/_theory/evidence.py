@@ -60,6 +60,8 @@ def examine(
         )
     rewards = data.reward if isinstance(data, Dataset) else counts.outcomes.reward[counts.outcomes.probability > 0]
     found = evidence.doubt or _odd_pair(evidence) or _odd_move(mdp, counts) or _odd_reward(mdp, counts, rewards, span)
+    if not (found or independent or evidence.episodic) and isinstance(data, Dataset):
+        found = _odd_order(data, evidence.rho)
     return dataclasses.replace(evidence, doubt=found)
 
 
@@ -116,6 +118,23 @@ def _odd_pair(evidence: Evidence) -> str | None:
 def _threshold(tests: int, visits: Array) -> Array:
     """Shares the false alarms among the tests and among all numbers of visits, which are random."""
     return np.log(2 * tests * np.maximum(visits, 1) * (visits + 1) / _FALSE_ALARM)
+
+
+def _odd_order(data: Dataset, rho: Array) -> str | None:
+    """An independent row begins where the last one led with chance at most max μ. A trajectory's always does.
+
+    Rows that stay in their state are left out, since sorting a log chains those.
+    """
+    state, following = np.asarray(data.state), np.asarray(data.next_state)[:-1]
+    moves = ~np.asarray(data.done)[:-1] & (following != state[:-1])
+    number, chained = np.count_nonzero(moves), np.count_nonzero(moves & (following == state[1:]))
+    chance = rho.sum(1).max()
+    if chained <= chance * number or number * _surprise(chained / number, chance) <= _threshold(1, number):
+        return None
+    return (
+        f"the rows look like trajectories: {chained:,} of {number:,} moves go on in the next row; give the log an "
+        "`episode` column, or pass independent=True if independent rows were put in this order"
+    )
 
 
 def _odd_move(mdp: MDP, counts: Counts) -> str | None:

@@ -9,7 +9,15 @@ from jfqi._base import checks
 from jfqi._base.precision import Array, float64, is_concrete
 from jfqi._base.records import record
 from jfqi._learning.episodes import Episodes
-from jfqi._learning.ranges import as_delta, as_range, range_of_returns, require_faithful, require_rewards_within
+from jfqi._learning.ranges import (
+    ROUNDING,
+    as_delta,
+    as_range,
+    range_of_returns,
+    require_faithful,
+    require_rewards_within,
+    with_ending,
+)
 from jfqi._model.counts import Counts, count, table_shape
 from jfqi._model.data import Dataset
 from jfqi._model.mdp import as_policy
@@ -34,7 +42,7 @@ class Certificate:
         behaviour_lower: The expected return of the logged episodes is at least this. None if the log has no
             episodes, or if they do not begin as `start` says.
         behaviour_upper: That return is at most this, or None.
-        value_range: What was known of any value without the log, (lowest, highest).
+        value_range: What was known of any return without the log, (lowest, highest).
         delta: δ.
     """
 
@@ -115,6 +123,8 @@ def certify(
     if start is not None:
         start, _ = checks.as_law("start", start, (S,), "[S]")
     episodes = _episodes(data, needed=start is None)
+    if value_range is not None:
+        (episodes or Episodes.of_single_rows(data)).require_within(gamma, returns_span)
 
     pair = np.flatnonzero(counts.visits)
     left = 1 - _SIDE_SHARE * ((start is None) + (data.episode is not None))
@@ -127,14 +137,14 @@ def certify(
     policy, _ = as_policy(counts.as_mdp(gamma), policy)
     share = 1.0 * (policy[worst.state] == pair % A) if policy.ndim == 1 else policy.ravel()[pair]
     v_lower, v_upper = worst.values(share, np.add), 0 - best.values(share, np.add)
+    if value_range is not None:
+        _require_values_within(worst.action_values(v_lower), 0 - best.action_values(-v_upper), pair, A, returns_span)
     all_tried = ((counts.visits > 0) | ~np.asarray(counts.allowed)).all(1)
     v_optimal = 0 - best.values(1.0 * all_tried[worst.state], np.minimum)
 
     behaviour: tuple[Any, Any] = (None, None)
     if episodes is not None:
         returns, number = episodes.returns(gamma), episodes.first.sum()
-        if value_range is not None:
-            episodes.require_within(returns, returns_span)
         first, hits = np.unique(episodes.log.state[episodes.first], return_counts=True)
         starts = Laws.of_counts(np.zeros_like(first), first, hits, S, Budget(_SIDE_SHARE * delta, 1, declared))
         if start is None or _is_possible(start, first, starts):
@@ -146,7 +156,7 @@ def certify(
         return float(np.clip(mean, *side.span))
 
     lower, upper, optimal = from_start(worst, v_lower), 0 - from_start(best, -v_upper), 0 - from_start(best, -v_optimal)
-    return Certificate(policy, lower, upper, max(optimal, upper), v_lower, v_upper, *behaviour, worst.span, delta)
+    return Certificate(policy, lower, upper, max(optimal, upper), v_lower, v_upper, *behaviour, returns_span, delta)
 
 
 def _shape_of(data: Dataset, policy: Array, start: Array) -> tuple[int, int]:
@@ -163,14 +173,28 @@ def _shape_of(data: Dataset, policy: Array, start: Array) -> tuple[int, int]:
 
 
 def _episodes(data: Dataset, needed: bool) -> Episodes | None:
-    if data.episode is None and needed:
+    if not needed:
+        return Episodes.if_any(data)
+    if data.episode is None:
         raise ValueError("The log has no episodes from which to estimate the start law. Pass it as start=[S].")
     try:
-        return None if data.episode is None else Episodes.of(data)
+        return Episodes.of(data)
     except ValueError as error:
-        if needed:
-            raise ValueError(f"{error} Or pass the start law as start=[S].") from None
-        return None
+        raise ValueError(f"{error} If such runs begin in mid-episode, pass the start law as start=[S].") from None
+
+
+def _require_values_within(least: Array, most: Array, pair: Array, actions: int, span: tuple[float, float]) -> None:
+    """The bounds on the tried pairs' values can refute a declared range that no single logged return does."""
+    margin = ROUNDING * max(map(abs, span))
+
+    def describe(k: int) -> str:
+        worth = f"at least {least[k]:.8g}" if least[k] > span[1] else f"at most {most[k]:.8g}"
+        return (
+            f"The log shows that action {pair[k] % actions} in state {pair[k] // actions} is worth {worth}, outside "
+            f"value_range {span}. That range is of whole returns, not of single rewards; widen it."
+        )
+
+    checks.require((least <= span[1] + margin) & (most >= span[0] - margin), describe)
 
 
 def _extremes(
@@ -186,7 +210,7 @@ def _extremes(
     width = rewards[1] - rewards[0]
     mean = np.clip(outcomes.expectation(outcomes.reward - rewards[0]).ravel()[pair] / (width or 1), 0, 1)
     least, most = (rewards[0] + width * end for end in kl_interval(mean, visits[pair], budget.level(visits[pair])))
-    low, high = min(span[0], 0.0), max(span[1], 0.0)
+    low, high = with_ending(span)
     worst = WorstCase(pair // A, least, laws, gamma, (low, high), S, closed=budget.states is not None)
     return worst, dataclasses.replace(worst, reward=-most, span=(-high, -low))
 

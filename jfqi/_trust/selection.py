@@ -9,7 +9,15 @@ from jfqi._base import checks
 from jfqi._base.precision import Array, in_float64, is_concrete
 from jfqi._base.records import record, static
 from jfqi._kernel.updates import empirical_loss
-from jfqi._learning.ranges import as_delta, as_range, range_of_returns, require_faithful, require_rewards_within
+from jfqi._learning.episodes import Episodes
+from jfqi._learning.ranges import (
+    as_delta,
+    as_range,
+    range_of_returns,
+    require_faithful,
+    require_rewards_within,
+    with_ending,
+)
 from jfqi._model.counts import Counts, count
 from jfqi._model.data import Dataset
 from jfqi._trust import bvft
@@ -96,7 +104,10 @@ def select(
         rewards = as_range("reward_range", reward_range)
         require_rewards_within(data, rewards)
         require_faithful(data)
-        refuted = _refute(found, counts, gamma, rewards, range_of_returns(gamma, rewards, value_range), delta)
+        span = range_of_returns(gamma, rewards, value_range)
+        if value_range is not None:
+            (Episodes.if_any(data) or Episodes.of_single_rows(data)).require_within(gamma, span)
+        refuted = _refute(found, counts, gamma, rewards, span, delta)
     scores, resolution = _score(found.F, counts, gamma, rule, resolutions)
     ranking = np.argsort(scores, kind="stable")
     return Selection(int(ranking[0]), ranking, scores, resolution, refuted, rule)
@@ -130,7 +141,7 @@ def _refute(
     The test needs a range for the candidates, and the log cannot give one. Clipping to the range of Q* does,
     and leaves Q* as it is.
     """
-    low, high = min(span[0], 0), max(span[1], 0)
+    low, high = with_ending(span)
     reach = max(high - rewards[0] - gamma * low, rewards[1] + gamma * high - low)
     rows, level = len(found.data), np.log(len(found.F) ** 2 / delta)
     if found.data.episode is not None:
