@@ -130,6 +130,7 @@ def _check(data: Dataset, shape: tuple[int, int]) -> tuple[Array, Array]:
     return data.allowed, valid
 
 
+@np.errstate(over="ignore", invalid="ignore")
 def _merge(entries: tuple[Array, ...], targets: int, cells: int, sort: bool) -> Any:
     """Joins the entries that share a cell, and returns the squared reward spread that this hides."""
     pair, target, number, reward = entries
@@ -150,6 +151,8 @@ def _merge(entries: tuple[Array, ...], targets: int, cells: int, sort: bool) -> 
     # A second pass removes the rounding of the long sum, so that equal rewards keep their exact value.
     weighted_gap = number * gap
     mean = mean + segment_sum(weighted_gap, slot, len(distinct)) / xp.maximum(total, 1)
+    if xp is np and not np.isfinite(mean).all():
+        raise ValueError("The sum of the rewards overflows float64; scale the rewards down.")
     if xp is np and cells > _KEEP_EMPTY and crowded:
         distinct, mean, total = distinct[total > 0], mean[total > 0], total[total > 0]
     pair = distinct // targets

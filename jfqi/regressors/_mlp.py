@@ -87,7 +87,7 @@ def _possible_returns(rows: Rows, gamma: Array) -> Array:
         if rows.done.all():
             return ending
         step = reward[~rows.done].max()
-        with np.errstate(divide="ignore"):
+        with np.errstate(divide="ignore", over="ignore"):
             for_ever = step / (1 - gamma) if step else 0.0
         return xp.maximum(for_ever, ending)
 
@@ -127,7 +127,9 @@ class _Network:
     def rescaled(self, targets: Array) -> "_Network":
         """The same function, with its output layer in the units of these targets."""
         centre = targets.mean()
-        spread = jnp.maximum(targets.std(), _LEAST_SPREAD * abs(centre))
+        # Squares of the raw targets could overflow or underflow.
+        unit = jnp.ldexp(1.0, jnp.frexp(abs(targets).max())[1] - 1)
+        spread = jnp.maximum((targets / unit).std() * unit, _LEAST_SPREAD * abs(centre))
         spread = jnp.where(spread > 0, spread, 1)
         weight, bias = self.layers[-1]
         last = weight * self.spread / spread, (bias * self.spread + self.centre - centre) / spread

@@ -66,7 +66,8 @@ class Table:
             return floor
         outcomes, gamma, xp = mdp.outcomes, mdp.gamma, namespace(mdp, guessed)
         least = xp.where(outcomes.probability > 0, outcomes.reward, np.inf).min()
-        floor = xp.minimum(least, least / xp.where(gamma < 1, 1 - gamma, 1))
+        with np.errstate(over="ignore"):
+            floor = xp.minimum(least, least / xp.where(gamma < 1, 1 - gamma, 1))
         if is_concrete(gamma) and gamma < 1:
             return floor
         reached = segment_sum(xp.where(outcomes.done, 0, outcomes.probability), outcomes.next_state, len(guessed)) > 0
