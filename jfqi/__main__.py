@@ -1,6 +1,4 @@
-import sys
-
-from jfqi._cli import main
+from jfqi._cli import launch
 
 if __name__ == "__main__":
-    sys.exit(main())
+    launch()

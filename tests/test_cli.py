@@ -134,7 +134,7 @@ def test_printed_bounds_hold_the_true_value_and_are_rounded_outwards(run):
         ("fit in.csv --gamma 0.5 --score in.csv", LOG, "read as labels"),
         ("fit in.csv --gamma 0.5 --reward-range -9 9", FEATURES, "read as features"),
         ("fit in.csv --gamma 0.5 --delta 0.1", LOG, "--reward-range"),
-        ("fit in.csv --gamma 0.5 --reward-range 0 5", LOG, "only a guess"),
+        ("fit in.csv --gamma 0.5 --reward-range 0 5", LOG, "guess. Confirm it with --episode-ends terminal,"),
         ("fit in.csv --gamma 0.5 --reward-range 0 1 --episode-ends terminal", LOG, "5"),
         ("fit in.csv --gamma 0.5 --reward-range 0 1", "s,a,r,done,timeout\n0,0,1,0,1\n0,0,1,1,0\n", "final state"),
         ("fit in.csv --gamma 0.5 --reward-range 0 1", "s,a,r,sp\n0,0,1,0\n", "--start"),
@@ -175,17 +175,6 @@ def test_labels_stay_text_in_a_spreadsheet_and_a_terminal(run):
     assert {row[0] for row in written()} == {*plain, *formulas}
     assert {row["state"] for row in json.loads(run("fit in.csv --gamma 0.5 --json"))["policy"]} == {*plain, *formulas}
     assert all(line.isprintable() for line in run("fit in.csv --gamma 0.5").split("\n"))
-
-
-def test_an_interrupt_during_the_write_keeps_the_old_file(run, monkeypatch):
-    def interrupt(descriptor):
-        assert os.fstat(descriptor).st_size == len(POLICY)
-        raise KeyboardInterrupt
-
-    Path("out.csv").write_text("old")
-    monkeypatch.setattr(os, "fsync", interrupt)
-    assert run("solve in.csv --gamma 0.5 --out out.csv", MODEL, fails=True) == "jfqi: interrupted\n"
-    assert (Path("out.csv").read_text(), sorted(os.listdir())) == ("old", ["in.csv", "out.csv"])
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="needs resource limits")

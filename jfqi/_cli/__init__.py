@@ -8,6 +8,9 @@ import sys
 from collections.abc import Sequence
 from typing import NoReturn
 
+from jax.errors import JaxRuntimeError
+
+from jfqi._cli import interrupts
 from jfqi._cli.output import printable
 
 # Each module has `add_arguments(parser)` and `run(arguments)`.
@@ -21,6 +24,13 @@ _COMMANDS = {
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         self.exit(2, f"{self.prog}: {printable(message)} (see {self.prog} --help)\n")
+
+
+def launch() -> NoReturn:
+    """`main` as a process of its own, which an interrupt ends at once."""
+    with interrupts.ending_the_process():
+        status = main()
+    sys.exit(status)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -40,13 +50,13 @@ def main(argv: Sequence[str] | None = None) -> int:
         arguments = parser.parse_args(argv)
         command.run(arguments)
         sys.stdout.flush()
-    except KeyboardInterrupt:
-        return _fail("interrupted", 130)
     except BrokenPipeError:
         _drop_output()
         return 1
-    except MemoryError:
-        return _fail("out of memory")
+    except MemoryError as error:
+        return _fail(f"out of memory: {error}" if str(error) else "out of memory")
+    except JaxRuntimeError as error:
+        return _fail("XLA failed: " + str(error).partition("\n")[0])
     except (ValueError, OSError, ModuleNotFoundError) as error:
         return _fail(str(error))
     return 0
@@ -57,10 +67,10 @@ def _drop_output() -> None:
     os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
-def _fail(message: str, status: int = 1) -> int:
+def _fail(message: str) -> int:
     try:
         sys.stdout.flush()
     except OSError:
         _drop_output()
     print(f"jfqi: {printable(message)}", file=sys.stderr)
-    return status
+    return 1

@@ -16,7 +16,8 @@ from jfqi._base.precision import Array, float64
 from jfqi._classes import closed_class
 from jfqi._cli import report
 from jfqi._cli.inputs import add_model_options, load_model
-from jfqi._cli.output import printable, to_json, whole_file
+from jfqi._cli.output import printable, to_json, write_whole
+from jfqi._io.files import DAMAGED_HEADER
 from jfqi._kernel.updates import empirical_loss
 from jfqi._model.bellman import Bellman, state_values
 from jfqi._model.mdp import MDP, as_rho
@@ -106,7 +107,7 @@ def _model(arguments: argparse.Namespace) -> tuple[str, MDP]:
         # Gymnasium warns about an old version before it raises the same as an error.
         with warnings.catch_warnings(action="ignore"):
             env = gymnasium.make(arguments.gym)
-    except gymnasium.error.Error as error:
+    except (gymnasium.error.Error, ValueError, ImportError) as error:
         raise ValueError(f"--gym {arguments.gym}: {error}") from None
     with env:
         return arguments.gym, MDP.from_gymnasium(env, gamma=_GYM_GAMMA if gamma is None else gamma)
@@ -122,7 +123,7 @@ def _load_class(path: str, mdp: MDP) -> Array:
     try:
         # Unlike np.load, this opens nothing but a plain .npy array, and has no way to unpickle.
         F = np.lib.format.open_memmap(path, mode="r")
-    except (ValueError, EOFError) as error:
+    except (ValueError, EOFError, *DAMAGED_HEADER) as error:
         raise ValueError(f"{path} is not an array of numbers written by numpy.save: {error}") from None
     if F.dtype.kind not in "biuf" or F.shape[1:] != mdp.shape:
         S, A = mdp.shape
@@ -176,6 +177,9 @@ def _replicate(mdp: MDP, F: Array, analysis: Analysis, seed: int) -> Replication
 
 def _write(folder: Path, text: str, figure: Any) -> None:
     folder.mkdir(parents=True, exist_ok=True)
-    with whole_file(folder / "analysis.json") as numbers, whole_file(folder / "analysis.png") as picture:
-        numbers.write_text(text + "\n", "utf-8")
-        figure.savefig(picture, dpi=100)
+    write_whole(
+        {
+            folder / "analysis.json": lambda draft: draft.write_text(text + "\n", "utf-8"),
+            folder / "analysis.png": lambda draft: figure.savefig(draft, dpi=100, format="png"),
+        }
+    )

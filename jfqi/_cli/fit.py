@@ -14,6 +14,7 @@ from jfqi._fitting.result import Fit
 from jfqi._io.log import Log
 from jfqi._io.model import start_law
 from jfqi._io.states import read_states
+from jfqi._learning.ranges import require_faithful
 from jfqi._model.counts import count
 from jfqi._model.planning import solve
 from jfqi._trust.certificate import Certificate, certify
@@ -132,17 +133,8 @@ def _progress(method: dict[str, Any]) -> str:
 
 
 def _certify(log: Log, policy: Array, arguments: argparse.Namespace) -> Certificate:
-    summary = log.summary
-    if summary.assumed_terminal:
-        raise ValueError(
-            f"No bounds can be given: that {summary.assumed_terminal:,} state(s) never acted in are endings is "
-            "only a guess. Confirm it with --episode-ends terminal, or deny it with --episode-ends cut."
-        )
-    if summary.unusable_rows and summary.endings:
-        raise ValueError(
-            f"No bounds can be given: {summary.unusable_rows:,} step(s) lack a next state just because they did "
-            "not end, so endings look likelier than they are. Log each cut episode's final state."
-        )
+    with options_as_flags():
+        require_faithful(log)
     if arguments.start is None and log.episode is None:
         raise ValueError("The bounds need to know where episodes begin: give --start STATE, or --episode NAME.")
     if arguments.gamma == 1 and arguments.value_range is None:

@@ -6,11 +6,13 @@ import math
 import os
 import secrets
 import shutil
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+
+from jfqi._cli import interrupts
 
 
 def printable(text: object) -> str:
@@ -35,26 +37,30 @@ def to_json(value: Any) -> str:
     return json.dumps(plain(value), indent=2, allow_nan=False)
 
 
-@contextlib.contextmanager
-def whole_file(path: str | Path) -> Iterator[Path]:
-    """Gives a path to write to, with the same suffix, which replaces `path` only if the block succeeds."""
-    if Path(path).exists() and not Path(path).is_file():
-        raise ValueError(f"{path} is not a regular file; give the name of a file to write.")
-    target = Path(path).resolve()
-    draft = target.with_name(f".jfqi-{secrets.token_hex(6)}{target.suffix}")
-    try:
-        draft.touch(exist_ok=False)
-        if target.exists():
-            shutil.copymode(target, draft)
-        yield draft
-        with draft.open("r+b") as written:
-            os.fsync(written.fileno())
-        draft.replace(target)
-    except OSError as error:
-        raise OSError(f"cannot write {path}: {error.strerror or error}") from error
-    finally:
-        with contextlib.suppress(OSError):
-            draft.unlink()
+def write_whole(writers: Mapping[str | Path, Callable[[Path], object]]) -> None:
+    """Each writer fills a draft with its file's suffix. No file is replaced until every draft is on the disk."""
+    drafts: dict[str | Path, Path] = {}
+    with interrupts.unwinding:
+        try:
+            for path, write in writers.items():
+                if Path(path).exists() and not Path(path).is_file():
+                    raise ValueError(f"{path} is not a regular file; give the name of a file to write.")
+                target = Path(path).resolve()
+                draft = drafts[path] = target.with_name(f".jfqi-{secrets.token_hex(6)}{target.suffix}")
+                draft.touch(exist_ok=False)
+                if target.exists():
+                    shutil.copymode(target, draft)
+                write(draft)
+                with draft.open("r+b") as written:
+                    os.fsync(written.fileno())
+            for path, draft in drafts.items():
+                draft.replace(Path(path).resolve())
+        except OSError as error:
+            raise OSError(f"cannot write {path}: {error.strerror or error}") from error
+        finally:
+            for draft in drafts.values():
+                with contextlib.suppress(OSError):
+                    draft.unlink()
 
 
 def require_not_an_input(path: str | Path | None, *inputs: str | Path | None) -> None:

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from jfqi._base.precision import Array
-from jfqi._cli.output import print_facts, printable, require_not_an_input, to_json, whole_file
+from jfqi._cli.output import print_facts, printable, require_not_an_input, to_json, write_whole
 from jfqi._io.files import FORMATS
 
 Columns = dict[str, Sequence[Any]]
@@ -76,15 +76,19 @@ def _write(path: str, policy: Columns, verbatim: bool) -> int:
     guarded = {} if verbatim else {text: f"'{text}" for text in texts if _FORMULA.match(text)}
     # Where semicolons or tabs part the columns, a bare label could be split, and its tail computed.
     splittable = any(re.search("[;\t\r]", text) for text in texts)
-    with whole_file(path) as draft, draft.open("w", encoding="utf-8", newline="") as file:
-        writer = csv.writer(
-            file,
-            delimiter="\t" if draft.suffix.lower() in (".tsv", ".tab") else ",",
-            lineterminator="\n",
-            quoting=csv.QUOTE_NONNUMERIC if splittable else csv.QUOTE_MINIMAL,
-        )
-        for row in (policy, *zip(*policy.values(), strict=True)):
-            writer.writerow([guarded.get(cell, cell) for cell in row])
+
+    def write(draft: Path) -> None:
+        with draft.open("w", encoding="utf-8", newline="") as file:
+            writer = csv.writer(
+                file,
+                delimiter="\t" if draft.suffix.lower() in (".tsv", ".tab") else ",",
+                lineterminator="\n",
+                quoting=csv.QUOTE_NONNUMERIC if splittable else csv.QUOTE_MINIMAL,
+            )
+            for row in (policy, *zip(*policy.values(), strict=True)):
+                writer.writerow([guarded.get(cell, cell) for cell in row])
+
+    write_whole({path: write})
     return len(guarded)
 
 

@@ -2,9 +2,9 @@
 
 import csv
 import dataclasses
-import gzip
 import json
 import os
+import tokenize
 import zipfile
 import zlib
 from collections.abc import Iterator, Mapping
@@ -33,6 +33,9 @@ FORMATS = {
     }.items()
     for suffix in suffixes.split()
 }
+
+# What NumPy raises on a damaged array header, besides a ValueError.
+DAMAGED_HEADER = (tokenize.TokenError, SyntaxError, TypeError, OverflowError)
 
 
 def format_of(path: Path) -> str:
@@ -92,7 +95,7 @@ def read_arrays(path: Path) -> tuple[dict[str, Any], dict[str, str]]:
                 for name in archive.files:
                     try:
                         arrays[name] = archive[name]
-                    except ValueError:
+                    except (ValueError, *DAMAGED_HEADER):
                         unread[name] = "is damaged, or is pickled and so never loaded"
             return arrays, unread
         h5py = optional_import("h5py", "files")
@@ -135,7 +138,10 @@ def _is_json_object(line: bytes) -> bool:
 def _reading(path: Path, kind: str) -> Iterator[None]:
     import polars as pl
 
-    damage = (zipfile.BadZipFile, gzip.BadGzipFile, zlib.error, EOFError, csv.Error, OSError)
+    damage: tuple[type[Exception], ...] = (zipfile.BadZipFile, zlib.error, EOFError, csv.Error, OSError)
+    if kind in ("npz", "HDF5"):
+        # zipfile and h5py report damage with built-in exceptions.
+        damage += (RuntimeError, KeyError, TypeError, ValueError)
     try:
         yield
     except (pl.exceptions.PolarsError, pl.exceptions.PanicException, *damage) as error:
