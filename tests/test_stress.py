@@ -130,7 +130,7 @@ def test_a_damaged_class_file_is_named(run):
 
 @pytest.mark.parametrize("library", [np, jnp], ids=["numpy", "xla"])
 def test_running_out_of_memory_is_one_line(run, monkeypatch, library):
-    monkeypatch.setattr(solve, "solve", lambda _: np.asarray(library.ones((2**28, 2**28), np.uint8)))
+    monkeypatch.setattr(solve, "solve", lambda _: np.asarray(library.ones((2**23, 2**23), np.float32)))
     status, printed = run("solve in.csv --gamma 0.5")
     assert (status, "out of memory" in printed.lower()) == (1, True)
 

@@ -138,12 +138,13 @@ def _is_json_object(line: bytes) -> bool:
 def _reading(path: Path, kind: str) -> Iterator[None]:
     import polars as pl
 
-    damage: tuple[type[Exception], ...] = (zipfile.BadZipFile, zlib.error, EOFError, csv.Error, OSError)
+    damage: tuple[type[BaseException], ...] = (pl.exceptions.PolarsError, pl.exceptions.PanicException)
+    damage += (zipfile.BadZipFile, zlib.error, EOFError, csv.Error, OSError)
     if kind in ("npz", "HDF5"):
         # zipfile and h5py report damage with built-in exceptions.
         damage += (RuntimeError, KeyError, TypeError, ValueError)
     try:
         yield
-    except (pl.exceptions.PolarsError, pl.exceptions.PanicException, *damage) as error:
+    except damage as error:
         reason = str(error).partition("\n")[0][:200]
         raise ValueError(f"{path} cannot be read as {kind}: {reason}") from None
