@@ -42,6 +42,8 @@ def main(devices, port=None, rank=None):
     equal(jfqi.fqi(sharded, data, 0.9, 6).path, jfqi.fqi(F, data, 0.9, 6).path)
     placed = jax.device_put(F[:200], jax.NamedSharding(mesh, jax.P(("hosts", "chips"))))
     equal(jfqi.empirical_update(placed, placed, data, 0.9).index, losses[:200, :200].argmin(1))
+    with jax.set_mesh(mesh):
+        equal(jfqi.empirical_update(placed, F[5], data, 0.9).index, losses[5, :200].argmin())
     chain = jfqi.problems.chain(10)
     closed = oracles.orbit(chain, 11)
     assert jfqi.check_closure(jfqi.shard(closed, mesh), chain).closed

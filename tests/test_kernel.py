@@ -105,7 +105,7 @@ def test_the_bfloat16_screen_of_the_gpu_gives_the_same_answers(kind, monkeypatch
     assert_exact(index, oracles.losses(F, F, data, mdp.gamma), F, visited(data, (S, A)))
 
 
-@given(st.integers(0, 2**31), st.sampled_from([1e-30, 1e-6, 1.0, 1e25]), st.sampled_from([0.0, 0.5, 1.0]))
+@given(st.integers(0, 2**31), st.sampled_from([1e-100, 1e-6, 1.0, 1e120]), st.sampled_from([0.0, 0.5, 1.0]))
 def test_any_scale_and_discount_with_barred_actions(seed, scale, gamma):
     rng = np.random.default_rng(seed)
     data = jfqi.sample(jax.random.key(seed), random_mdp(seed, S, A, endings=True, barred=True), 60)

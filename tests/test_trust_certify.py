@@ -292,3 +292,14 @@ def test_a_log_from_a_file(tmp_path):
     found = jfqi.certify(jfqi.read_log(tmp_path / "log.csv"), 0.5, reward_range=(0, 1))
     assert 0.45 < found.lower < 0.5 < found.upper < 0.55 and found.policy[:2].tolist() == [0, 1]
     assert found.optimal_upper == 2
+
+
+def test_a_part_of_a_log_with_guessed_endings_is_refused_too():
+    log = jfqi.from_frame({"state": [0, 0], "action": [0, 0], "reward": [1, 0], "next_state": [1, 0]})
+    part = log.take(slice(1))
+    assert (len(part), part.states) == (1, log.states)
+    with pytest.raises(ValueError, match="only a guess"):
+        jfqi.certify(part, 0.9, reward_range=(0, 1), start=[1, 0])
+    finite = jfqi.candidates([np.zeros((2, 1))], part)
+    with pytest.raises(ValueError, match="only a guess"):
+        jfqi.select(finite.F, finite.data, 0.9, reward_range=(0, 1))

@@ -15,7 +15,7 @@ from jfqi._kernel.parts import is_streamed, member, part_size
 from jfqi._kernel.problem import Problem
 from jfqi._kernel.search import nearest
 from jfqi._kernel.tuning import tune
-from jfqi._model.bellman import Bellman, as_tables, require_finite_tables, require_squarable
+from jfqi._model.bellman import Bellman, as_tables, require_finite_tables
 from jfqi._model.counts import count
 from jfqi._model.mdp import MDP, as_policy
 
@@ -53,7 +53,6 @@ class StackedFitter:
     def bind(cls, F: Array, data: Any, gamma: Array, policy: Any = None) -> "StackedFitter":
         F = as_class(F)
         counts = count(data, F.shape[1:])
-        require_squarable(F, counts.outcomes.reward)
         shares = None if policy is None else policy_table(policy, counts.as_mdp(gamma))
         return cls(F, Problem.of_log(counts, F.shape[1:], gamma, variance=False), shares)
 

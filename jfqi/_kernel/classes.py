@@ -8,7 +8,7 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding
 
 from jfqi._base.precision import Array, in_float64, is_concrete
-from jfqi._kernel.parts import ShardedClass
+from jfqi._kernel.parts import ShardedClass, member
 from jfqi._kernel.problem import Problem
 from jfqi._model.bellman import as_tables
 
@@ -16,6 +16,8 @@ if TYPE_CHECKING:
     from jfqi._model.mdp import MDP
 
 MAX_MEMBERS = 2**31 - 2**20
+# At this scale, the square of a rounding error is near the least float64.
+_LEAST_SCALE = 1e-137
 
 
 @runtime_checkable
@@ -76,7 +78,25 @@ def as_class(F: Array, shape: tuple[int, int] | None = None) -> Array:
         raise ValueError("The class is empty: F needs at least one member.")
     if len(F) > MAX_MEMBERS:
         raise ValueError(f"The class has {len(F):,} members, over the limit of {MAX_MEMBERS:,}.")
+    _require_squarable(F)
     return as_stack("F", F, shape)
+
+
+def _require_squarable(F: Any) -> None:
+    """Refuses a class so small that every squared error would be 0, and all members would tie."""
+    if F.dtype != np.float64 or not is_concrete(F):
+        return
+    # One ordinary member settles it, so a large class is not read.
+    with jax.core.eval_context():
+        if not np.abs(np.asarray(member(F, np.int32(len(F) - 1)))).max() < _LEAST_SCALE:
+            return
+        members = F.members if isinstance(F, ShardedClass) else F
+        size = max(float(members.max()), -float(members.min()))
+    if 0 < size < _LEAST_SCALE:
+        raise ValueError(
+            f"No value in F is larger than {size:.3g}, so the squared errors underflow float64; "
+            "scale the values and the rewards up."
+        )
 
 
 def require_answer(result: Array, allowed: Array, **inputs: Array) -> None:
@@ -91,8 +111,8 @@ def require_answer(result: Array, allowed: Array, **inputs: Array) -> None:
         step = max(2**22 // allowed.size, 1)
         for start in range(0, len(stack), step):
             block = np.asarray(stack[start : start + step])
-            for member, state, action in np.argwhere(~np.isfinite(block) & np.asarray(allowed))[:1]:
-                at = f"{start + member}, " if tables.ndim == 3 else ""
-                value = block[member, state, action]
+            for row, state, action in np.argwhere(~np.isfinite(block) & np.asarray(allowed))[:1]:
+                at = f"{start + row}, " if tables.ndim == 3 else ""
+                value = block[row, state, action]
                 raise ValueError(f"{name}[{at}{state}, {action}] is {value}; values must be finite.")
     raise ValueError("The squared errors overflow float64; scale the values and the rewards down.")

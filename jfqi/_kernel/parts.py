@@ -39,8 +39,9 @@ class ShardedClass:
 
     @classmethod
     def spread(cls, F: Array, mesh: Mesh) -> "ShardedClass":
-        # Explicit axes would put shardings into the types of our small replicated arrays.
-        mesh = Mesh(mesh.devices, mesh.axis_names, axis_types=(AxisType.Auto,) * len(mesh.axis_names))
+        # Explicit axes would put shardings into the types of our small arrays, but a mesh that is set must stay.
+        if jax.sharding.get_abstract_mesh().empty:
+            mesh = Mesh(mesh.devices, mesh.axis_names, axis_types=(AxisType.Auto,) * len(mesh.axis_names))
         sharding, size = NamedSharding(mesh, PartitionSpec(mesh.axis_names)), len(F)
         padded = -(-size // mesh.size) * mesh.size
         if isinstance(F, jax.Array) and padded == size:

@@ -85,7 +85,7 @@ def _screened(problem: Problem, F: Array, values: Array, tuning: Tuning) -> Near
         settled = lax.map(settle_rows, np.arange(0, block, tuning.rows, dtype=np.int32))
         return jax.tree.map(lambda whole, part: overwrite(whole, part.ravel(), step * block), found, settled)
 
-    usable = members.finite & jnp.isfinite(screen.reach * screen.unit)
+    usable = members.finite & jnp.isfinite(screen.reach + screen.unit)
     empty = Nearest(jnp.zeros_like(queue), jnp.full(len(queue), jnp.nan), jnp.zeros(len(queue)))
     found = lax.fori_loop(np.int32(0), jnp.where(usable, (total + block - 1) // block, 0), search_block, empty)
     place = jnp.zeros(M, jnp.int32).at[order].set(jnp.cumsum(fresh, dtype=jnp.int32) - 1)

@@ -10,9 +10,6 @@ from jfqi._base.precision import Array, argmax, float64, is_concrete
 from jfqi._base.records import record
 from jfqi._model.mdp import MDP
 
-# At this scale, the square of a rounding error is near the least float64.
-_LEAST_SCALE = 1e-137
-
 
 @record
 class Bellman:
@@ -85,19 +82,6 @@ def as_tables(name: str, tables: Array, shape: tuple[int, int] | None = None) ->
 def require_finite_tables(name: str, tables: Array, allowed: Array) -> None:
     if is_concrete(tables, allowed):
         checks.require_finite(name, np.asarray(tables), where=np.asarray(allowed))
-
-
-def require_squarable(F: Array, reward: Array) -> None:
-    """Refuses a class and rewards so small that every squared error would be 0, and all members would tie."""
-    if not is_concrete(F, reward) or not isinstance(F, np.ndarray | jax.Array) or F.dtype != np.float64:
-        return
-    if np.abs(reward).max() < _LEAST_SCALE:
-        members = np.asarray(F)
-        if 0 < (size := max(members.max(), -members.min())) < _LEAST_SCALE:
-            raise ValueError(
-                f"No value in F is larger than {size:.3g}, so the squared errors underflow float64; "
-                "scale the values and the rewards up."
-            )
 
 
 @float64

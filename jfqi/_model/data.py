@@ -83,9 +83,9 @@ class Dataset:
         return self.state.ndim > self.action.ndim
 
     def take(self, rows: Array) -> "Dataset":
-        """The log made of the given rows: a slice, indices or a mask."""
-        columns = (self.state, self.action, self.reward, self.next_state, self.done, self.episode)
-        return Dataset(*(None if c is None else c[rows] for c in columns), allowed=self.allowed)
+        """The log made of the given rows: a slice, indices or a mask. Labels and a file's summary are kept."""
+        names = ("state", "action", "reward", "next_state", "done", *["episode"] * (self.episode is not None))
+        return dataclasses.replace(self, **{name: getattr(self, name)[rows] for name in names})
 
 
 def _require_not_negative(name: str, ids: Array, unless: Array = False) -> None:

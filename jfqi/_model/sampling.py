@@ -33,11 +33,11 @@ def sample(key: Array, mdp: MDP, n: int, rho: Array = None) -> Dataset:
     require_mdp(mdp)
     n = _require_rows_fit(as_count("n", n))
     rho, valid = as_rho(mdp, rho)
-    points = _uniform(key, n)
-    xp = namespace(points, mdp, rho)
-    outcomes = jax.tree.map(xp.asarray, mdp.outcomes)
-    mass = xp.cumsum(xp.asarray(rho).ravel()[outcomes.pair] * outcomes.probability)
-    drawn = xp.searchsorted(mass, xp.asarray(points) * mass[-1], side="right")
+    xp = namespace(mdp, rho)
+    mass = xp.cumsum(xp.asarray(rho).ravel()[mdp.outcomes.pair] * mdp.outcomes.probability)
+    drawn = _draw(key, mass, n)
+    xp = namespace(drawn)
+    outcomes, drawn = jax.tree.map(xp.asarray, (mdp.outcomes, drawn))
     return _rows(outcomes, drawn, mdp.allowed, valid=valid & (mdp.gamma == mdp.gamma))
 
 
@@ -68,8 +68,7 @@ def rollout(key: Array, mdp: MDP, policy: Array, episodes: int, horizon: int) ->
     following = np.where(outcomes.done, -1, outcomes.next_state)[possible]
     tables = jax.device_put((edges, mass, following))
 
-    start = np.cumsum(mdp.start, dtype=np.float64)
-    state = np.searchsorted(start, np.asarray(_uniform(first_key, episodes)) * start[-1], side="right")
+    state = np.asarray(_draw(first_key, np.cumsum(np.asarray(mdp.start), dtype=np.float64), episodes))
     running = np.flatnonzero(~np.asarray(mdp.terminal)[state])
     state, rows, owners = state[running].astype(np.int32), [], []
     width, total = bucket(episodes), 0
@@ -98,15 +97,16 @@ def _require_rows_fit(rows: int) -> int:
 
 
 def _rows(outcomes: Outcomes, drawn: Array, allowed: Array, episode: Array = None, valid: Array = True) -> Dataset:
-    state, action = divmod(outcomes.pair[drawn], outcomes.shape[1])
-    reward = namespace(drawn, valid).where(valid, outcomes.reward[drawn], np.nan)
-    next_state, done = outcomes.next_state[drawn], outcomes.done[drawn]
+    state, action = divmod(outcomes.pair.take(drawn), outcomes.shape[1])
+    reward = namespace(drawn, valid).where(valid, outcomes.reward.take(drawn), np.nan)
+    next_state, done = outcomes.next_state.take(drawn), outcomes.done.take(drawn)
     return Dataset(state, action, reward, next_state, done, episode, allowed=allowed)
 
 
-@partial(jax.jit, static_argnums=1)
-def _uniform(key: Array, n: int) -> Array:
-    return uniform(key, (n,))
+@partial(jax.jit, static_argnums=2)
+def _draw(key: Array, mass: Array, n: int) -> Array:
+    """n indices from the law whose running sum is `mass`."""
+    return jnp.searchsorted(mass, uniform(key, (n,)) * mass[-1], side="right")
 
 
 @jax.jit

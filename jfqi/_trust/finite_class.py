@@ -1,5 +1,6 @@
 """Trained Q-functions, of any library and on any states, as a finite class."""
 
+import dataclasses
 import sys
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -90,7 +91,10 @@ def candidates(functions: Iterable[Any], data: Dataset, *, batch_size: int = 819
 
     next_place = np.zeros(len(data), np.int32)
     next_place[~done] = len(pairs) + follower_place
-    return Candidates(F, Dataset(pair_place, 0 * action, data.reward, next_place, done, data.episode), filled)
+    # A log that was read keeps its summary, which says whether bounds may rest on it, but not its labels.
+    labels: dict[str, Any] = {name: () for name in ("states", "actions", "features") if hasattr(data, name)}
+    renumbered = {"state": pair_place, "action": 0 * action, "next_state": next_place, "done": done, "allowed": None}
+    return Candidates(F, dataclasses.replace(data, **renumbered, **labels), filled)
 
 
 def _distinct(states: Array) -> tuple[Array, Array]:

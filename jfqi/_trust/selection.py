@@ -8,6 +8,7 @@ import numpy as np
 from jfqi._base import checks
 from jfqi._base.precision import Array, in_float64, is_concrete
 from jfqi._base.records import record, static
+from jfqi._kernel.classes import as_class
 from jfqi._kernel.updates import empirical_loss
 from jfqi._learning.episodes import Episodes
 from jfqi._learning.ranges import (
@@ -99,7 +100,7 @@ def select(
         np.maximum(found.F.max((1, 2)), -found.F.min((1, 2))) < _LARGEST,
         lambda index: f"Candidate {index} is too large to square in float64. If its training diverged, leave it out.",
     )
-    counts, refuted = count(found.data, found.F.shape[1:]), None
+    counts, refuted = count(found.data, as_class(found.F).shape[1:]), None
     if reward_range is not None:
         rewards = as_range("reward_range", reward_range)
         require_rewards_within(data, rewards)
