@@ -1,6 +1,7 @@
 """The whole FQI map and the closure check, from rows and class to indices, beside faiss and NumPy's BLAS."""
 
 import sys
+import time
 
 import jax
 import jax.numpy as jnp
@@ -19,12 +20,14 @@ def contest(job, kind, shape, rate):
     N, S, A = (shape[0] // 16, *shape[1:]) if QUICK else shape
     mdp, F, data = instance(kind, N, S, A)
     resident = jax.device_put(F)
-    if job == "map":
-        ours = measure(lambda: jfqi.empirical_update(resident, resident, data, mdp.gamma).index, repeats=5)
-    else:
+
+    def run():
+        if job == "map":
+            return jfqi.empirical_update(resident, resident, data, mdp.gamma).index
         # A copy of the model has no packed matrices yet, so packing is timed too.
-        ours = measure(lambda: jfqi.check_closure(resident, jax.tree.map(lambda x: x, mdp)).nearest, repeats=5)
-    peak = peak_gigabytes()
+        return jfqi.check_closure(resident, jax.tree.map(lambda leaf: leaf, mdp)).nearest
+
+    ours, peak = measure(run), peak_gigabytes()
 
     def model():
         return Model.counted(data, (S, A), mdp.gamma) if job == "map" else Model.true(mdp)
@@ -37,6 +40,12 @@ def contest(job, kind, shape, rate):
         for name, (search, dtype) in peers.items()
     }
     name = min(timings, key=lambda name: timings[name].best)
+    # A shared machine has slow spells, so the two finalists take turns. The pause lets BLAS's threads go to sleep.
+    search, dtype = peers[name]
+    for _ in range(0 if QUICK else 3):
+        timings[name].best = min(timings[name].best, once(lambda: search(*centred_vectors(model(), F, dtype)))[0])
+        time.sleep(0.5)
+        ours.best = min(ours.best, once(run)[0])
     wrong = wrong_shares(model(), F, ours.result, *(timing.result for timing in timings.values()))
     assert wrong[0] == 0, "jfqi missed the definition's argmin"
     floor = f"{2 * N * N * S / rate / ours.best:.0%}" if kind == "random" else "-"
