@@ -128,7 +128,7 @@ class _Network:
         """The same function, with its output layer in the units of these targets."""
         centre = targets.mean()
         # Squares of the raw targets could overflow or underflow.
-        unit = jnp.ldexp(1.0, jnp.frexp(abs(targets).max())[1] - 1)
+        unit = jnp.where((targets != 0).any(), abs(targets).max(), 1)
         spread = jnp.maximum((targets / unit).std() * unit, _LEAST_SPREAD * abs(centre))
         spread = jnp.where(spread > 0, spread, 1)
         weight, bias = self.layers[-1]
