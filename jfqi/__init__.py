@@ -1,35 +1,54 @@
 """Fitted Q-Iteration from batch data, and its exact analysis."""
 
 from jfqi import bounds, plots, problems, regressors
-from jfqi._classes import (
-    GridClass,
-    basins,
-    check_realizability,
-    closed_class,
-    closure_witness,
-    linear_class,
-    perturbed_class,
-    union,
-)
-from jfqi._fitting.fqi import fqi
+from jfqi._base import InputError
+from jfqi._classes.attractors import Basins, basins
+from jfqi._classes.builders import linear_class, perturbed_class, union
+from jfqi._classes.diagnosis import Realizability, Witness, check_realizability, closure_witness
+from jfqi._classes.orbits import closed_class
+from jfqi._exact import check_closure, empirical_loss, empirical_update, population_loss, population_update
+from jfqi._fqi.fqi import fqi
+from jfqi._fqi.functions import QFunction
+from jfqi._fqi.result import Fit
+from jfqi._fqi.status import Status
+from jfqi._grid.grid import GridClass
 from jfqi._io import from_d3rlpy, from_frame, from_minari, from_mushroom, read_log, read_mdp
-from jfqi._kernel.classes import shard
-from jfqi._kernel.closure import check_closure
-from jfqi._kernel.updates import empirical_loss, empirical_update, population_loss, population_update
-from jfqi._learning import monte_carlo, q_learning, td0
 from jfqi._model.bellman import bellman_backup, greedy_policy
-from jfqi._model.counts import count
+from jfqi._model.counts import Counts, count
 from jfqi._model.data import Dataset
+from jfqi._model.labels import Labels
 from jfqi._model.mdp import MDP
-from jfqi._model.planning import evaluate, solve
+from jfqi._model.planning import Evaluation, Solution, evaluate, solve
 from jfqi._model.sampling import rollout, sample
+from jfqi._online import monte_carlo, q_learning, td0
+from jfqi._search.closure import Closure
+from jfqi._search.function_class import FunctionClass, Member, Update
+from jfqi._search.problem import Norm
+from jfqi._search.storage import ShardedClass, shard
 from jfqi._theory import analyze, concentrability, occupancy, replicate, weighted_norm
 from jfqi._trust import candidates, certify, select
 
 __all__ = [
     "MDP",
+    "Basins",
+    "Closure",
+    "Counts",
     "Dataset",
+    "Evaluation",
+    "Fit",
+    "FunctionClass",
     "GridClass",
+    "InputError",
+    "Labels",
+    "Member",
+    "Norm",
+    "QFunction",
+    "Realizability",
+    "ShardedClass",
+    "Solution",
+    "Status",
+    "Update",
+    "Witness",
     "analyze",
     "basins",
     "bellman_backup",

@@ -10,9 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from jfqi._base import checks
-from jfqi._base.precision import Array, float64, is_concrete, namespace
-from jfqi._base.records import record
+from jfqi._base import Array, InputError, checks, record
+from jfqi._base.precision import entry_point, is_concrete, namespace
 
 __all__ = [
     "Rates",
@@ -44,7 +43,7 @@ class Rates:
     best: Array
 
 
-@float64
+@entry_point
 def radius(
     F: Any,
     n: Array,
@@ -83,7 +82,7 @@ def radius(
     return Rates(slow, fast, xp.minimum(xp.minimum(slow, fast), B))
 
 
-@float64
+@entry_point
 def error_bound(eta: Array, *, concentrability: Array, gamma: Array, iterations: Array, init_error: Array) -> Array:
     """E_k = (1 − γᵏ) / (1 − γ) √C η + γᵏ D₀, a bound on ‖f_k − Q*‖ under every reachable law.
 
@@ -99,14 +98,14 @@ def error_bound(eta: Array, *, concentrability: Array, gamma: Array, iterations:
     return _limit(eta, concentrability, gamma, 1 - decay) + decay * _at_least("init_error", init_error)
 
 
-@float64
+@entry_point
 def loss_bound(eta: Array, *, concentrability: Array, gamma: Array, iterations: Array, init_error: Array) -> Array:
     """J* − J(π_k) ≤ 2 E_k / (1 − γ), with the arguments of `error_bound`."""
     error = error_bound(eta, concentrability=concentrability, gamma=gamma, iterations=iterations, init_error=init_error)
     return 2 * error / (1 - _discount(gamma))
 
 
-@float64
+@entry_point
 def jiang(
     F: Any, n: Array, *, max_reward: Array, concentrability: Array, gamma: Array, iterations: Array, delta: Array = 0.05
 ) -> Rates:
@@ -127,7 +126,7 @@ def jiang(
     return Rates(*(loss_bound(eta, **setting) for eta in (radii.slow, radii.fast, radii.best)))
 
 
-@float64
+@entry_point
 def rows_needed(
     loss: Array,
     F: Any,
@@ -157,7 +156,7 @@ def rows_needed(
         return xp.where(xp.isnan(room + gain + B + epsilon + union), np.nan, rows)[()]
 
 
-@float64
+@entry_point
 def iterations_needed(loss: Array, eta: Array, *, concentrability: Array, gamma: Array, init_error: Array) -> Array:
     """The least k at which `loss_bound` is at most `loss`; inf if no k is enough."""
     gamma, first = _discount(gamma), _at_least("init_error", init_error)
@@ -169,7 +168,7 @@ def iterations_needed(loss: Array, eta: Array, *, concentrability: Array, gamma:
     return xp.where(xp.isnan(target + limit + first), np.nan, steps)[()]
 
 
-@float64
+@entry_point
 def hoeffding_deviation(F: Any, n: Array, *, spread: Array, delta: Array = 0.05, holds_init: bool = False) -> Array:
     """B² √(log(2 N N₀ / δ) / 2n): with probability 1 − δ, no |L_D(f; f′) − E L_D(f; f′)| is larger.
 
@@ -179,19 +178,19 @@ def hoeffding_deviation(F: Any, n: Array, *, spread: Array, delta: Array = 0.05,
     return _at_least("spread", spread) ** 2 * (union / (2 * _at_least("n", n, 1))) ** 0.5
 
 
-@float64
+@entry_point
 def singh_yee_v(error: Array, gamma: Array) -> Array:
     """V* − V^π ≤ 2γe / (1 − γ) in every state, if sup |v − V*| ≤ e and π is greedy for R + γ P v."""
     return _discount(gamma) * singh_yee_q(error, gamma)
 
 
-@float64
+@entry_point
 def singh_yee_q(error: Array, gamma: Array) -> Array:
     """V* − V^π ≤ 2e / (1 − γ) in every state, if sup |f − Q*| ≤ e and π is greedy for f."""
     return 2 * _at_least("error", error) / (1 - _discount(gamma))
 
 
-@float64
+@entry_point
 def propagate(errors: Array, gamma: Array, init_error: Array) -> Array:
     """sup |f_k − Q*| ≤ Σ_j γ^(k−j) e_j + γᵏ D₀, and likewise for state values.
 
@@ -223,7 +222,7 @@ def _require_members_within(F: Any, top: Array) -> None:
         # -inf marks a barred pair, and a float32 class may round Vmax up.
         low, high, top = entries.min(where=entries != -np.inf, initial=0), entries.max(initial=0), np.min(top)
         if not (low >= 0 and high <= top * (1 + np.finfo(np.float32).eps.item())):
-            raise ValueError(
+            raise InputError(
                 f"F has the value {low if low < 0 else high:.8g}, but these bounds need members in [0, Vmax] = "
                 f"[0, {top:.8g}]. Use bounds.radius with the true spread, or analyze."
             )

@@ -4,8 +4,8 @@ from typing import Any
 
 import numpy as np
 
+from jfqi._base import Array, InputError
 from jfqi._base.checks import as_numbers, optional_import
-from jfqi._base.precision import Array
 from jfqi._theory.analysis import Analysis
 from jfqi._theory.coverage import Coverage
 from jfqi._theory.ladder import RUNGS, round_up
@@ -112,7 +112,7 @@ def loss_matrix(losses: Array, ax: Any = None) -> Any:
     """
     losses = as_numbers("losses", losses, np.float64)
     if losses.ndim != 2 or losses.size == 0 or not np.isfinite(losses).all():
-        raise ValueError(f"losses has shape {losses.shape}; it must be a finite matrix, [targets, members].")
+        raise InputError(f"losses has shape {losses.shape}; it must be a finite matrix, [targets, members].")
     ax, excess = (
         _axes(ax, "Loss matrix, and its row minima", "member f", "target f′"),
         losses - losses.min(1, keepdims=True),

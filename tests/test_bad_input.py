@@ -20,7 +20,7 @@ CASES = {
     "start sums to 2": lambda: MDP.from_arrays(P, R, gamma=0.9, start=[1, 1]),
     "state 1 has no allowed action": lambda: MDP.from_arrays(P, R, gamma=0.9, allowed=[[1], [0]]),
     r"next_state\[0\] is -1": lambda: MDP.from_outcomes([0], [0], [-1], [1], [0], gamma=0.9),
-    "limit of .* pairs": lambda: MDP.from_outcomes([10**9], [0], [0], [1], [0], gamma=0.9),
+    "actions is 1,000,000,001, over the limit": lambda: MDP.from_outcomes([10**9], [0], [0], [1], [0], gamma=0.9),
     "no transition table": lambda: MDP.from_gymnasium(object(), gamma=0.9),
     "log is empty": lambda: Dataset([], [], [], []),
     r"reward\[1\] is inf": lambda: Dataset([0, 0], [0, 0], [0, np.inf], [0, 0]),
@@ -32,7 +32,7 @@ CASES = {
     r"next_state\[0\] is 2, out of range": lambda: jfqi.fqi(F, Dataset([0], [0], [0], [2]), 0.9, 1),
     "class is empty": lambda: jfqi.empirical_update(F[:0], F[0], LOG, 0.9),
     r"F has shape \(2, 1\)": lambda: jfqi.check_closure(F[0], MODEL),
-    r"f_prev has shape \(1, 1\)": lambda: jfqi.empirical_loss(F, [[0]], LOG, 0.9),
+    r"f_prev have shape \(1, 1\)": lambda: jfqi.empirical_loss(F, [[0]], LOG, 0.9),
     r"F\[2, 1, 0\] is nan": lambda: jfqi.empirical_update(HOLED, F[0], LOG, 0.9),
     r"F\[2, 1, 0\] is nan;": lambda: jfqi.fqi(HOLED, LOG, 0.9, 2),
     r"f_prev\[1, 0\] is nan": lambda: jfqi.population_loss(F, HOLED[2], MODEL),
@@ -46,8 +46,8 @@ CASES = {
     "rho sums to 2": lambda: jfqi.sample(jax.random.key(0), MODEL, 5, np.ones((2, 1))),
     "random key": lambda: jfqi.sample(0, MODEL, 5),
     "feature vectors": lambda: jfqi.fqi(F, Dataset([[0.5]], [0], [0], [[0.5]]), 0.9, 1),
-    r"policy\[1\] is 1": lambda: jfqi.evaluate(MODEL, [0, 1]),
-    "state 0 sum to 0.5": lambda: jfqi.evaluate(MODEL, [[0.5], [1]]),
+    r"policy plays action 1": lambda: jfqi.evaluate(MODEL, [0, 1]),
+    "row 0 sum to 0.5": lambda: jfqi.evaluate(MODEL, [[0.5], [1]]),
     "loss matrix": lambda: jfqi.empirical_loss(*[np.zeros((40_000, 2, 1))] * 2, LOG, 0.9),
 }
 

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 import jfqi
 from jfqi import MDP, Dataset, GridClass
-from jfqi._classes import tally
+from jfqi._model import tally
 from tests import oracles
 from tests.instances import icu_sepsis, random_mdp
 
@@ -73,8 +73,8 @@ def test_closure_and_population_update_equal_enumeration(groups, seed):
 
 @groupings
 def test_bracket_holds_the_enumerated_error(groups, monkeypatch):
-    monkeypatch.setattr("jfqi._classes.dials._LEAST_SETTINGS", 1)
-    monkeypatch.setattr("jfqi._classes.dials._WORK", 1)
+    monkeypatch.setattr("jfqi._grid.dials._LEAST_SETTINGS", 1)
+    monkeypatch.setattr("jfqi._grid.dials._WORK", 1)
     open_brackets = 0
     for seed in range(40):
         mdp, rho, levels = small_model(seed, barred=seed % 2)
@@ -142,7 +142,7 @@ def test_a_policy_is_evaluated_as_on_the_stack():
 def test_a_long_log_on_icu_sepsis():
     mdp, grid = icu_sepsis(0.99)[0], GridClass(np.linspace(0, 1, 256), np.arange(716), 25)
     data = jfqi.sample(jax.random.key(0), mdp, 3 * tally.LONG_LOG)
-    assert isinstance(grid.bind(data, 0.99).problem.bellman.transitions, tally.Frequencies)
+    assert tally.tally(data, mdp.shape, 0.99, np.True_) is not None
     fit, pair = jfqi.fqi(grid, data, 0.99, 200), data.state * 25 + data.action
     targets = data.reward + 0.99 * ~data.done * oracles.values(fit.q, mdp.allowed)[data.next_state]
     means = np.bincount(pair, targets, 17900) / np.maximum(np.bincount(pair, minlength=17900), 1)
@@ -188,6 +188,6 @@ def test_a_long_log_equals_its_counts(states):
     following = np.where(state, state - rng.integers(2, size=rows), rng.integers(states, size=rows))
     data = Dataset(state, rng.integers(2, size=rows), rng.random(rows), following, rng.random(rows) < 0.1)
     grid = GridClass(rng.uniform(0, 5, 500), np.arange(states) // 2, 2)
-    assert isinstance(grid.bind(data, 0.9).problem.bellman.transitions, tally.Frequencies)
+    assert tally.tally(data, (states, 2), 0.9, np.True_) is not None
     fits = [jfqi.fqi(grid, log, 0.9, 5).q for log in (data, jfqi.count(data, (states, 2)))]
     np.testing.assert_array_equal(*fits)

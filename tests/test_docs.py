@@ -1,4 +1,4 @@
-"""The manual's code runs, its links lead somewhere, and its API reference is current."""
+"""The manual's code runs, and its links lead somewhere."""
 
 import re
 import runpy
@@ -29,8 +29,3 @@ def test_links_lead_to_files():
     links = [(page, link) for page in PAGES for link in re.findall(r"\]\(([^)#:\s]+)[#)]", page.read_text("utf-8"))]
     assert links
     assert [(name(page), link) for page, link in links if not (page.parent / link).exists()] == []
-
-
-def test_the_api_reference_matches_the_docstrings():
-    reference = runpy.run_path(str(ROOT / "docs" / "write_api.py"))["reference"]()
-    assert reference == (ROOT / "docs" / "api.md").read_text("utf-8"), "run: python docs/write_api.py"

@@ -55,7 +55,7 @@ def test_the_path_is_the_repeated_argmin(seed, iterations):
         f = F[path[-1]]
     fit = jfqi.fqi(F, data, 1.0, iterations)
     np.testing.assert_array_equal(fit.path, path)
-    np.testing.assert_array_equal(fit.q, f)
+    np.testing.assert_array_equal(fit.q, np.where(mdp.allowed, f, -np.inf))
     np.testing.assert_array_equal(fit.policy, np.where(mdp.allowed, f, -np.inf).argmax(1))
     np.testing.assert_array_equal(fit.predict([2, 0]), np.where(mdp.allowed, f, -np.inf)[[2, 0]])
     earlier = [k for k, index in enumerate(path[:-1]) if index == path[-1]]

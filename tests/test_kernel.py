@@ -10,9 +10,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import jfqi
-from jfqi._base.precision import float64
-from jfqi._kernel import prepare, screen, updates
-from jfqi._kernel.problem import Problem
+from jfqi._base.precision import entry_point
+from jfqi._search import function_class, prepare, screen
+from jfqi._search.problem import Problem
 from tests import oracles
 from tests.instances import balanced_log, cyc, random_mdp, trap
 
@@ -98,8 +98,8 @@ class UnderTheCallersJit(chex.TestCase):
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_the_bfloat16_screen_of_the_gpu_gives_the_same_answers(kind, monkeypatch):
-    tune = updates.tune
-    monkeypatch.setattr(updates, "tune", lambda *args: dataclasses.replace(tune(*args), tensor_cores=True))
+    tune = function_class.tune
+    monkeypatch.setattr(function_class, "tune", lambda *args: dataclasses.replace(tune(*args), tensor_cores=True))
     mdp, _, data, F = hard_case(kind, np.float32)
     index = jfqi.empirical_update(F, F, data, mdp.gamma, batch_size=16).index
     assert_exact(index, oracles.losses(F, F, data, mdp.gamma), F, visited(data, (S, A)))
@@ -150,7 +150,7 @@ def test_a_model_whose_actions_share_rows():
     rng = np.random.default_rng(0)
     P = (rng.random((300, 2, 300)) * (rng.random((300, 2, 300)) < 0.2))[:, [0, 1, 1, 0, 1, 1, 1, 1]]
     mdp = jfqi.MDP.from_arrays(P / P.sum(2, keepdims=True), rng.random((300, 8)), gamma=0.9)
-    assert len(mdp.outcomes.transitions().distinct.weight) == 600
+    assert len(mdp.outcomes.transitions().inner.weight) == 600
     F, policy = rng.normal(size=(60, 300, 8)), rng.dirichlet(np.ones(8), 300)
     np.testing.assert_allclose(jfqi.check_closure(F, mdp).distance, oracles.distances(F, F, mdp).min(1))
     np.testing.assert_allclose(jfqi.solve(mdp).q, oracles.optimal_q(mdp), atol=1e-11)
@@ -217,18 +217,18 @@ def test_a_large_value_does_not_hide_a_gap_at_a_small_one():
 @pytest.mark.parametrize("tensor_cores", [False, True])
 def test_the_screen_never_claims_more_than_the_true_score(tensor_cores):
     mdp, _, _, F = hard_case("close", np.float64)
-    tuning = dataclasses.replace(updates.tune(N, N, (S, A), 16), tensor_cores=tensor_cores)
+    tuning = dataclasses.replace(function_class.tune(N, N, (S, A), 16), tensor_cores=tensor_cores)
     values = oracles.values(F)
     shift = values - values[1]
 
-    @float64
+    @entry_point
     @jax.jit
     def bounds(problem):
-        members = prepare.prepare(problem, F, values[1], 0.01, tuning)
+        members = prepare.prepare(F, problem, values[1], 0.01, tuning)
         built = screen.build_screen(members, 0.01, np.linalg.norm(shift, axis=1).max(), tuning)
         return members, screen.coarse_floors(built, shift, tuning)
 
-    members, floors = bounds(Problem.of_model(mdp, None, screened=True))
+    members, floors = bounds(dataclasses.replace(Problem.of(mdp, None), reverse=mdp.outcomes.reverse_transitions()))
     scores = (members.bias[:, None] + members.slope[members.index] @ shift.T).reshape(-1, tuning.group, N).min(1)
     # A group that was skipped holds no winner.
     assert np.where(floors < 1e9, floors <= scores, scores > scores.min(0)).all()

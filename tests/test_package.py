@@ -13,10 +13,10 @@ from jfqi._base.checks import optional_import
 LAYERS = [
     ["_base"],
     ["_model"],
-    ["_kernel", "problems"],
-    ["_fitting"],
+    ["_search", "problems", "definitions"],
+    ["_exact", "_fqi", "_grid"],
     ["_classes", "regressors"],
-    ["bounds", "_learning"],
+    ["bounds", "_online"],
     ["_theory", "_trust"],
     ["plots", "_io"],
     ["_cli"],
@@ -39,7 +39,7 @@ def test_imports_point_one_way():
 
 def test_importing_loads_no_heavy_library_and_changes_no_setting():
     script = """
-import sys, jax, optax
+import sys, chex, jax, jaxtyping, optax
 loaded, settings = set(sys.modules), dict(jax.config.values)
 import jfqi
 added = {name.split(".")[0] for name in set(sys.modules) - loaded} - set(sys.stdlib_module_names)

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import jfqi
-from jfqi._kernel import parts
+from jfqi._search import storage
 from tests import oracles
 from tests.instances import random_mdp
 
@@ -42,7 +42,7 @@ def test_two_processes_give_the_same_indices():
 
 @pytest.fixture
 def on_disk(tmp_path, monkeypatch):
-    monkeypatch.setattr(parts, "STREAM_ENTRIES", 21 * 40)
+    monkeypatch.setattr(storage, "STREAM_ENTRIES", 21 * 40)
 
     def save(F):
         path = tmp_path / f"{len(list(tmp_path.iterdir()))}.npy"
@@ -57,7 +57,7 @@ def test_a_class_on_disk_streams_to_the_same_answers(on_disk):
     data = jfqi.sample(jax.random.key(0), mdp, 300)
     F = rng.normal(size=(30, 7, 3))[rng.integers(30, size=131)].astype(np.float32)
     stored, losses = on_disk(F), oracles.losses(F, F, data, 0.9)
-    assert parts.part_size(stored) == 33
+    assert storage.as_class(stored).part_size == 33
     for batch_size in (None, 8):
         index = jfqi.empirical_update(stored, stored, data, 0.9, batch_size=batch_size).index
         np.testing.assert_array_equal(index, losses.argmin(1))

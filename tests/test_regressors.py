@@ -218,7 +218,7 @@ FAULTS = {
     "tiles are over the limit": lambda: run(Linear(Tiles(8, 100))),
     "weights. Ask for fewer": lambda: run(Kernel(5.0), random_log(rows=12_000)),
     "plays action 1, which the log": lambda: run(KNN(), policy=lambda s: np.ones(len(s), int)),
-    "policy must be a function": lambda: run(KNN(), policy=[0, 1]),
+    "policy must be a Fit or a function": lambda: run(KNN(), policy=[0, 1]),
     "init must be a function": lambda: run(KNN(), init=np.zeros((300, 3))),
     r"features \[m, 2\]": lambda: run(KNN()).predict([1.0, 2.0]),
     r"states\[0, 1\] is nan": lambda: run(KNN()).act([[1.0, np.nan]]),

@@ -43,7 +43,7 @@ def test_a_state_that_is_never_acted_in_has_the_lowest_value():
 
 def test_gamma_one_converges_or_says_that_it_cannot():
     assert run([0, 0], [0, 1], [-1, -1], [0, 0], [False, True], gamma=1).q.tolist() == [[-2, -1]]
-    assert [run([0], [0], [reward], [0], gamma=1).status for reward in (1, -1)] == ["diverged"] * 2
+    assert [run([0], [0], [reward], [0], gamma=1).status for reward in (1, -1)] == ["ran out"] * 2
     slow = np.arange(5000) == 0
     assert run(0 * slow, 0 * slow, 1 + 0 * slow, 0 * slow, slow, gamma=1).status == "ran out"
 

@@ -224,7 +224,7 @@ def test_the_model_bars_actions_for_a_log_that_does_not():
         ({"reward_range": (0, 0.5)}, "the model pays from 0.0 to 1.0"),
         ({"horizon": 3}, "no `episode` column"),
         ({"iterations": 10**7}, "over the limit"),
-        ({"mdp": random_mdp(0)}, "last axes must be"),
+        ({"mdp": random_mdp(0)}, "but must have"),
     ],
 )
 def test_bad_input_is_named(chain, options, message):

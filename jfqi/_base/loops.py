@@ -1,7 +1,7 @@
 """Blocks and branches that keep memory bounded and compilation rare."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -9,7 +9,10 @@ import numpy as np
 from jax import lax
 from jax.experimental.layout import Layout, with_layout_constraint
 
-from jfqi._base.precision import Array, is_concrete
+from jfqi._base.precision import as_array, is_concrete, namespace
+from jfqi._base.types import Array, ArrayLike, Flag, Scalar
+
+_T = TypeVar("_T")
 
 
 def bucket(size: int) -> int:
@@ -23,22 +26,43 @@ def power_of_two(size: float, least: int = 1, most: int = 2**30) -> int:
     return min(max(1 << max(int(size).bit_length() - 1, 0), least), most)
 
 
-def map_blocks(function: Callable[..., Any], block: int, *arrays: Array) -> Any:
+def pad_rows(array: Array, size: int, fill: float | None = None) -> Array:
+    """`array` with `size` rows. The added ones hold `fill`, or by default repeat the last."""
+    if size == len(array):
+        return array
+    xp = namespace(array)
+    last = array[-1] if fill is None else np.array(fill, array.dtype)
+    return xp.concatenate([array, xp.broadcast_to(last, (size - len(array), *array.shape[1:]))])
+
+
+def in_padded_blocks(function: Callable[[Array], _T], block: int, rows: Array) -> _T:
+    """Applies a row-wise compiled `function` from the host. Blocks have one size, so it compiles once."""
+    starts = range(0, len(rows), block)
+    parts = [jax.device_get(function(pad_rows(rows[start : start + block], block))) for start in starts]
+    return jax.tree.map(lambda *columns: np.concatenate(columns)[: len(rows)], *parts)
+
+
+def distinct_rows(rows: Array) -> tuple[np.ndarray, np.ndarray]:
+    """Where each distinct row first stands, in rising order, and each row's place among those. On the host."""
+    # Adding 0 turns -0.0 into 0.0, so that equal rows have equal bytes.
+    flat = np.ascontiguousarray(np.reshape(rows, (len(rows), -1)) + rows.dtype.type(0))
+    _, first, place = np.unique(flat.view(f"V{flat[0].nbytes}")[:, 0], return_index=True, return_inverse=True)
+    order = np.argsort(first)
+    return first[order], np.argsort(order)[place]
+
+
+def map_blocks(function: Callable[..., _T], block: int, *arrays: Array) -> _T:
     """Applies a row-wise `function` to `block` rows at a time. The last block overlaps: nothing is padded."""
     rows = len(arrays[0])
     if rows <= block:
         return function(*arrays)
 
-    def on_block(start: Array) -> Any:
+    def on_block(start: Scalar) -> _T:
         return function(*(window(array, start, block) for array in arrays))
 
-    def fill(step: Array, results: Any) -> Any:
+    def fill(step: Array, results: _T) -> _T:
         start = jnp.minimum(step * block, rows - block)
-        return jax.tree.map(
-            lambda whole, part: overwrite(whole, part, start),
-            results,
-            on_block(start),
-        )
+        return jax.tree.map(lambda whole, part: overwrite(whole, part, start), results, on_block(start))
 
     # Tracing through one jitted function gives the shapes and the body for the price of one.
     function = jax.jit(function)
@@ -47,14 +71,14 @@ def map_blocks(function: Callable[..., Any], block: int, *arrays: Array) -> Any:
     return lax.fori_loop(np.int32(0), np.int32(-(-rows // block)), fill, empty)
 
 
-def branch(condition: Array, if_true: Callable[[], Any], if_false: Callable[[], Any]) -> Any:
+def branch(condition: Flag, if_true: Callable[[], _T], if_false: Callable[[], _T]) -> _T:
     """`lax.cond`, but a concrete condition compiles only the side that it takes."""
     if is_concrete(condition):
         return if_true() if condition else if_false()
     return lax.cond(condition, if_true, if_false)
 
 
-def loop(unfinished: Callable[[Any], Array], step: Callable[[Any], Any], state: Any) -> Any:
+def loop(unfinished: Callable[[_T], Flag], step: Callable[[_T], _T], state: _T) -> _T:
     """`lax.while_loop`, but from a concrete state it runs in Python, and compiles only the steps it takes."""
     if not is_concrete(state):
         return lax.while_loop(unfinished, step, state)
@@ -70,19 +94,40 @@ def segment_sum(values: Array, ids: Array, count: int) -> Array:
     return jnp.zeros(count, jnp.float64).at[ids].add(values)
 
 
-def take(array: Array, index: Array) -> Array:
+def segment_max(values: Array, ids: Array, count: int) -> Array:
+    """The largest of 0 and the entries of `values` that share an id."""
+    if not is_concrete(values, ids):
+        return jnp.zeros(count, values.dtype).at[ids].max(values)
+    largest = np.zeros(count, values.dtype)
+    np.maximum.at(largest, ids, values)
+    return largest
+
+
+def spoil(valid: Flag, tree: _T) -> _T:
+    """`tree` where `valid` holds along the leading axes; elsewhere NaN, -1 or false, never a plausible answer."""
+
+    def spoil_leaf(leaf: ArrayLike) -> Array:
+        leaf = as_array(leaf)
+        mark = {"b": False, "i": -1}.get(leaf.dtype.kind, np.nan)
+        holds = as_array(valid).reshape(valid.shape + (1,) * (leaf.ndim - valid.ndim))
+        return namespace(valid, leaf).where(holds, leaf, np.array(mark, leaf.dtype))[()]
+
+    return tree if is_concrete(valid) and np.all(valid) else jax.tree.map(spoil_leaf, tree)
+
+
+def take(array: Array, index: Scalar) -> jax.Array:
     """Rows of `array` at indices known to be in range, which spares XLA a test for each element."""
     return jnp.asarray(array).at[index].get(mode="promise_in_bounds", wrap_negative_indices=False)
 
 
-def window(array: Array, start: Array, rows: int, axis: int = 0) -> Array:
+def window(array: Array, start: Scalar, rows: int, axis: int = 0) -> jax.Array:
     return lax.dynamic_slice_in_dim(array, jnp.asarray(start, jnp.int32), rows, axis, allow_negative_indices=False)
 
 
-def overwrite(array: Array, rows: Array, start: Array) -> Array:
+def overwrite(array: Array, rows: Array, start: Scalar) -> jax.Array:
     return lax.dynamic_update_slice_in_dim(array, rows, jnp.asarray(start, jnp.int32), 0, allow_negative_indices=False)
 
 
-def row_major(array: Array) -> Array:
+def row_major(array: Array) -> jax.Array:
     """Makes a transpose happen here, once. XLA would otherwise stride through it in every later read."""
     return with_layout_constraint(array, Layout(major_to_minor=tuple(range(array.ndim))))

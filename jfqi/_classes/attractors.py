@@ -1,23 +1,23 @@
 """Where FQI ends from every start: the cycles of its map, their basins and their true values."""
 
-from functools import partial
-from typing import Any
+from typing import TypeAlias
 
 import jax
 import numpy as np
 
-from jfqi._base import checks
-from jfqi._base.loops import power_of_two
-from jfqi._base.precision import Array, float64, is_concrete
-from jfqi._base.records import record
-from jfqi._kernel.classes import StructuredClass, as_class
-from jfqi._kernel.parts import ShardedClass
-from jfqi._kernel.updates import Update, empirical_update, population_update
-from jfqi._model.bellman import greedy_policy, require_mdp
+from jfqi._base import ArrayLike, Float, InputError, Int, checks, record
+from jfqi._base.loops import distinct_rows, in_padded_blocks, power_of_two
+from jfqi._base.precision import entry_point
+from jfqi._exact import ClassLike, empirical_update, population_update
+from jfqi._model.bellman import greedy
 from jfqi._model.counts import Counts
 from jfqi._model.data import Dataset
-from jfqi._model.mdp import MDP
+from jfqi._model.mdp import MDP, require_mdp
 from jfqi._model.planning import evaluate
+from jfqi._search.function_class import Stack, Update
+from jfqi._search.storage import as_class
+
+Source: TypeAlias = Dataset | Counts | MDP | Update | ArrayLike
 
 
 @record
@@ -25,45 +25,52 @@ class Basins:
     """The C cycles of a map on N members, in the order of their lowest members. A fixed point has length 1.
 
     Attributes:
-        successor: The map, `[N]`.
-        basin: The cycle that each start ends on, `[N]`.
-        steps: The updates that each start needs to reach it, `[N]`.
-        size: The starts that end on each cycle, `[C]`.
-        length: The members on each cycle, `[C]`.
+        successor: The map.
+        basin: The cycle that each start ends on.
+        steps: The updates that each start needs to reach it.
+        size: The starts that end on each cycle.
+        length: The members on each cycle.
         members: Those members, cycle after cycle, each from its lowest in the order that FQI visits them.
         member_value: The true return J of each one's greedy policy; None without a model.
-        value: The worst of these on each cycle, `[C]`, so `value[basin]` is how each start ends; None likewise.
+        value: The worst of these on each cycle, so `value[basin]` is how each start ends; None likewise.
     """
 
-    successor: Array
-    basin: Array
-    steps: Array
-    size: Array
-    length: Array
-    members: Array
-    member_value: Array
-    value: Array
+    successor: Int[np.ndarray, " N"]
+    basin: Int[np.ndarray, " N"]
+    steps: Int[np.ndarray, " N"]
+    size: Int[np.ndarray, " C"]
+    length: Int[np.ndarray, " C"]
+    members: Int[np.ndarray, " L"]
+    member_value: Float[np.ndarray, " L"] | None
+    value: Float[np.ndarray, " C"] | None
 
     @property
-    def cycles(self) -> list[Array]:
+    def cycles(self) -> list[np.ndarray]:
         """`members`, with one array for each cycle."""
         return np.split(self.members, np.cumsum(self.length)[:-1])
 
     @property
-    def fixed_points(self) -> Array:
+    def fixed_points(self) -> np.ndarray:
         """The members that the map leaves in place."""
         return self.members[np.repeat(self.length == 1, self.length)]
 
 
-@float64
-def basins(F: Any, source: Any, gamma: Array = None, *, mdp: MDP | None = None, rho: Array = None) -> Basins:
+@entry_point
+def basins(
+    F: ClassLike | None,
+    source: Source,
+    gamma: ArrayLike | None = None,
+    *,
+    mdp: MDP | None = None,
+    rho: ArrayLike | None = None,
+) -> Basins:
     """Runs FQI from all N members at once, to its end.
 
     Args:
-        F: The class: `[N, S, A]`, or a `GridClass` small enough to stack. It may be None for a bare map.
+        F: The class: `[N, S, A]`, or a `FunctionClass` small enough to stack. It may be None for a bare map.
         source: What the map comes from: a log or its `count`; a model, for the population map; or the map
             itself, as the result of an update with `f_prev=F` or as indices `[N]`.
-        gamma: The discount for a log; by default that of `mdp`.
+        gamma: The discount; by default that of the model.
         mdp: The model that values the policies; by default `source`, if that is one.
         rho: The weights of the population map, `[S, A]`.
 
@@ -71,56 +78,67 @@ def basins(F: Any, source: Any, gamma: Array = None, *, mdp: MDP | None = None, 
     >>> [cycle.tolist() for cycle in found.cycles], found.size.tolist()
     ([[1, 2], [3]], [3, 1])
     """
-    if not is_concrete(F, source, gamma, mdp, rho):
-        raise ValueError("The number of basins depends on the values, so call basins outside jit and vmap.")
-    mdp = source if mdp is None and isinstance(source, MDP) else mdp
+    checks.require_concrete("The number of basins depends on the values", F, source, gamma, mdp, rho)
+    if rho is not None and not isinstance(source, MDP):
+        raise InputError("rho is only for the population map: a log or a map has its own weights.")
+    if mdp is None and isinstance(source, MDP):
+        mdp = source
     if mdp is not None:
         require_mdp(mdp)
+        mdp = mdp if gamma is None else mdp.with_gamma(gamma)
+        gamma = mdp.gamma
     with jax.core.eval_context():
-        if F is not None or mdp is not None:
-            F = as_class(F.stack() if isinstance(F, StructuredClass) else F, None if mdp is None else mdp.shape)
-        successor = _as_map(F, source, gamma, mdp, rho)
+        stack = None if F is None else as_class(F, None if mdp is None else mdp.shape).listed()
+        successor = _as_map(stack, source, gamma, mdp, rho)
         basin, steps, length, members = _structure(successor)
         member_value = value = None
         if mdp is not None:
-            member_value = _returns(F.members if isinstance(F, ShardedClass) else F, members, mdp)
+            member_value = greedy_returns(mdp, _needed(stack), members)
             value = np.minimum.reduceat(member_value, np.cumsum(length) - length)
     return Basins(successor, basin, steps, np.bincount(basin), length, members, member_value, value)
 
 
-def _as_map(F: Any, source: Any, gamma: Array, mdp: MDP | None, rho: Array) -> Array:
-    is_log = isinstance(source, Dataset | Counts)
-    if gamma is not None and not is_log:
-        raise ValueError("gamma is only for a log: a model or a map has its own. See MDP.with_gamma.")
-    if rho is not None and not isinstance(source, MDP):
-        raise ValueError("rho is only for the population map: a log or a map has its own weights.")
-    if is_log:
-        if gamma is None and mdp is None:
-            raise ValueError("A log has no discount of its own; pass gamma, or a model as mdp=.")
-        source = empirical_update(F, F, source, mdp.gamma if gamma is None and mdp is not None else gamma)
-    elif isinstance(source, MDP):
-        source = population_update(F, F, source, rho)
-    successor = checks.as_ids("The map", source.index if isinstance(source, Update) else source)
+def _needed(F: Stack | None) -> Stack:
+    if F is None:
+        raise InputError("F may be None only for a bare map, without a model.")
+    return F
+
+
+def _as_map(
+    F: Stack | None, source: Source, gamma: ArrayLike | None, mdp: MDP | None, rho: ArrayLike | None
+) -> np.ndarray:
+    match source:
+        case MDP() if gamma is not None:
+            source = population_update(_needed(F), _needed(F), source.with_gamma(gamma), rho)
+        case Dataset() | Counts():
+            if gamma is None:
+                raise InputError("A log has no discount of its own; pass gamma, or a model as mdp=.")
+            data = source if mdp is None else source.in_ids_of(mdp.labels, mdp.shape, "The model")
+            source = empirical_update(_needed(F), _needed(F), data, gamma)
+    indices = source.index if isinstance(source, Update) else source
+    successor = np.asarray(checks.as_ids("The map", indices))  # type: ignore[arg-type]
     if successor.ndim != 1 or successor.size == 0 or (F is not None and len(successor) != len(F)):
-        raise ValueError(f"The map has shape {successor.shape}, but must hold one index for each member of F, [N].")
+        raise InputError(f"The map has shape {successor.shape}, but must hold one index for each member of F, [N].")
     checks.require_ids("map", successor, len(successor))
     return successor
 
 
-def _structure(successor: Array) -> tuple[Array, Array, Array, Array]:
+def _structure(successor: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
     """Each round squares the map, so a path of any length takes only its logarithm in rounds."""
-    everyone = np.arange(len(successor))
     # Once a power of the map has the same image as the one before, that image is the cycles.
-    power, count = successor, len(successor)
+    power = successor
+    count = len(successor)
     while np.count_nonzero(on_cycle := np.bincount(power, minlength=len(power)) > 0) < count:
-        power, count = power[power], int(np.count_nonzero(on_cycle))
+        power = power[power]
+        count = int(np.count_nonzero(on_cycle))
     members = np.flatnonzero(on_cycle)
     place = np.cumsum(on_cycle) - 1
-    turn = place[successor[members]]
-    lowest, power = everyone[:count], turn
+    power = turn = place[successor[members]]
+    lowest = np.arange(count)
     while (lowest[power] < lowest).any():
-        lowest, power = np.minimum(lowest, lowest[power]), power[power]
-    is_lowest = lowest == everyone[:count]
+        lowest = np.minimum(lowest, lowest[power])
+        power = power[power]
+    is_lowest = lowest == np.arange(count)
     cycle = (np.cumsum(is_lowest) - 1)[lowest]
     length = np.bincount(cycle)
     order = np.lexsort((-_walk(turn, is_lowest)[1] % length[cycle], cycle))
@@ -128,26 +146,24 @@ def _structure(successor: Array) -> tuple[Array, Array, Array, Array]:
     return cycle[place[entry]], steps, length, members[order]
 
 
-def _walk(successor: Array, goal: Array) -> tuple[Array, Array]:
+def _walk(successor: np.ndarray, goal: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """The first member of `goal` that each start meets, and after how many steps."""
-    ahead, steps = np.where(goal, np.arange(len(goal)), successor), (~goal).astype(np.int64)
+    ahead = np.where(goal, np.arange(len(goal)), successor)
+    steps = (~goal).astype(np.int64)
     while not goal[ahead].all():
-        ahead, steps = ahead[ahead], steps + steps[ahead]
+        steps = steps + steps[ahead]
+        ahead = ahead[ahead]
     return ahead, steps
 
 
-def _returns(F: Array, members: Array, mdp: MDP) -> Array:
-    """J of the members' greedy policies. Blocks have one size, so any number of cycles shares a compilation."""
+def greedy_returns(mdp: MDP, F: Stack, members: Int[np.ndarray, " L"]) -> Float[np.ndarray, " L"]:
+    """J of these members' greedy policies. Each distinct policy is evaluated once."""
     block = power_of_two(2**20 / max(mdp.num_states**2, mdp.allowed.size), most=64)
-
-    def in_blocks(function: Any, rows: Array) -> Array:
-        padded = rows[np.minimum(np.arange(-(-len(rows) // block) * block), len(rows) - 1)]
-        return np.concatenate([function(part) for part in np.split(padded, len(padded) // block)])[: len(rows)]
-
-    policies = in_blocks(lambda part: greedy_policy(mdp, F[part]), members)
-    first, which = np.unique(policies.view(f"V{policies[0].nbytes}").ravel(), True, True)[1:]
-    values = in_blocks(lambda part: np.asarray(jax.vmap(partial(evaluate, mdp))(part).value), policies[first])
+    allowed = np.asarray(mdp.allowed)
+    policies = in_padded_blocks(lambda part: greedy(np.asarray(F.members[part]), allowed), block, members)
+    first, place = distinct_rows(policies)
+    values = in_padded_blocks(jax.vmap(lambda policy: evaluate(mdp, policy).value), block, policies[first])
     for failed in np.flatnonzero(np.isnan(values)):
         # Outside vmap, a policy that has no value raises with the reason.
         values[failed] = evaluate(mdp, policies[first[failed]]).value
-    return values[which]
+    return np.asarray(values)[place]

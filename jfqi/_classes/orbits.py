@@ -3,38 +3,40 @@
 import hashlib
 import math
 from collections.abc import Iterator
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.typing import DTypeLike
 
-from jfqi._base import checks
-from jfqi._base.precision import EPS, Array, float64, is_concrete
+from jfqi._base import EPS, ArrayLike, InputError, checks
+from jfqi._base.precision import entry_point
+from jfqi._base.types import QStack, QTable
 from jfqi._classes.builders import host_stack
-from jfqi._classes.limits import MAX_ENTRIES
-from jfqi._kernel.closure import rounding_allowance
-from jfqi._kernel.problem import Problem
-from jfqi._model.bellman import require_finite_tables, require_mdp, state_values
-from jfqi._model.mdp import MDP
+from jfqi._exact import ClassLike
+from jfqi._model.bellman import on_allowed, tables_on
+from jfqi._model.labels import labels_of
+from jfqi._model.mdp import MDP, require_mdp
+from jfqi._search.problem import Problem
+from jfqi._search.storage import MAX_BUILT_ENTRIES
 
 _MAX_SIZE = 100_000
 # Backups made in one call. All come from one compiled program, so equal tables have equal backups.
 _STRIDE = 16
 
 
-@float64
+@entry_point
 def closed_class(
     mdp: MDP,
-    seeds: Array = None,
+    seeds: ClassLike | None = None,
     *,
     tolerance: float = 0.0,
-    dtype: Any = None,
+    dtype: DTypeLike | None = None,
     max_size: int | None = None,
     return_error: bool = False,
-) -> Any:
-    """The smallest class `[N, S, A]` that holds zero and the seeds and is closed under T.
+) -> QStack | tuple[QStack, float]:
+    """The smallest class that holds zero and the seeds and is closed under T.
 
     Member 0 is zero; the distinct seeds come next, and then their backups. Where no state can recur, every
     orbit reaches Q* within the horizon, and the class is exact. Elsewhere an orbit only tends to Q*. By default
@@ -55,73 +57,76 @@ def closed_class(
     [[0.0, 0.0], [1.0, 2.0], [2.0, 2.0]]
     """
     require_mdp(mdp)
+    checks.require_concrete("The size of a closed class depends on the model's values", mdp)
     starts = _starts(mdp, seeds, dtype)
-    if np.ndim(tolerance) or not 0 <= checks.as_numbers("tolerance", tolerance) < math.inf:
-        raise ValueError(f"tolerance is {tolerance!r}; it must be one finite number, 0 or more.")
-    default_size = max(min(_MAX_SIZE, MAX_ENTRIES // 4 // starts[0].size), 1)
-    max_size = default_size if max_size is None else checks.as_count("max_size", max_size)
+    tolerance = checks.as_scalar("tolerance", tolerance, 0)
+    if tolerance and not _can_recur(mdp):
+        tolerance = 0.0
+    if max_size is None:
+        max_size = max(min(_MAX_SIZE, MAX_BUILT_ENTRIES // 4 // starts[0].size), 1)
     with jax.core.eval_context():
-        problem = jax.device_put(Problem.of_model(mdp, None, variance=False))
-        members, error = _follow(mdp, problem, starts, tolerance if tolerance and _can_recur(mdp) else 0.0, max_size)
+        members, error = _follow(mdp, starts, tolerance, checks.as_count("max_size", max_size))
     return (members, error) if return_error else members
 
 
-def _starts(mdp: MDP, seeds: Array, dtype: Any) -> Array:
-    if not is_concrete(mdp):
-        raise ValueError("The model is traced, but the size of its closed class depends on it; call outside jit.")
+def _starts(mdp: MDP, seeds: ClassLike | None, dtype: DTypeLike | None) -> np.ndarray:
     starts = np.zeros((1, *mdp.shape))
     if seeds is not None:
-        seeds = host_stack("seeds", seeds)
-        checks.require_shape("seeds", seeds, (len(seeds), *mdp.shape), "[M, S, A]")
-        require_finite_tables("seeds", seeds, mdp.allowed)
-        starts = np.concatenate([starts, np.nan_to_num(seeds, posinf=0, neginf=0)], dtype=seeds.dtype)
+        given: ArrayLike = np.asanyarray(seeds) if labels_of(seeds) else host_stack("seeds", seeds)
+        tables = np.reshape(tables_on(mdp, "seeds", given), (-1, *mdp.shape))
+        starts = np.concatenate([starts, np.nan_to_num(tables, posinf=0, neginf=0)], dtype=tables.dtype)
     if dtype is None:
         return starts.astype(np.promote_types(starts.dtype, np.float32))
     if np.dtype(dtype) not in (np.float32, np.float64):
-        raise ValueError(f"dtype is {np.dtype(dtype)}; it must be float32 or float64.")
+        raise InputError(f"dtype is {np.dtype(dtype)}; it must be float32 or float64.")
     return starts.astype(dtype)
 
 
-def _follow(mdp: MDP, problem: Problem, starts: Array, tolerance: float, max_size: int) -> tuple[Array, float]:
+def _follow(mdp: MDP, starts: np.ndarray, tolerance: float, max_size: int) -> tuple[np.ndarray, float]:
     """Orbits run in float64 whatever the dtype, so that rounding does not build up along them."""
-    allowed, largest = np.asarray(mdp.allowed), np.finfo(starts.dtype).max
-    onward = float(mdp.gamma) * mdp.outcomes.expectation(~np.asarray(mdp.outcomes.done))
-    decay = min(float(onward[allowed].min()), 1.0)
-    members: dict[bytes, Array] = {}
+    problem = jax.device_put(Problem.of(mdp, None))
+    allowed = np.asarray(mdp.allowed)
+    members: dict[bytes, np.ndarray] = {}
     seen: set[bytes] = set()
 
-    def name(table: Array) -> bytes:
+    def name(table: np.ndarray) -> bytes:
         return hashlib.sha256((table[allowed].astype(np.float64) + 0.0).tobytes()).digest()
 
-    def add(table: Array) -> None:
+    def add(table: np.ndarray, still_to_come: float = 0) -> None:
         seen.add(name(table))
         rounded = table.astype(starts.dtype)
         members.setdefault(name(rounded), rounded)
-        if len(seen) > max_size:
-            raise _too_large(max_size)
+        if max(len(seen), still_to_come) > max_size:
+            raise InputError(
+                f"The orbits need more than max_size = {max_size:,} tables. Raise the tolerance or max_size, use fewer "
+                "seeds or a lower gamma, or take a GridClass, which lists no members."
+            )
 
     for start in starts:
         add(start)
-    error, end = 0.0, starts[0]
+    error = 0.0
+    end = starts[0]
     # Zero goes last, so that its orbit can end at a seed that is Q* up to rounding.
-    for table in np.where(allowed, np.roll(starts, -1, 0), 0).astype(np.float64):
-        for step, (backup, allowance) in enumerate(_orbit(problem, table)):
-            if not np.abs(backup).max() <= largest:
-                raise ValueError(f"The backups overflow {starts.dtype}; scale the seeds and the rewards down.")
+    for table in np.asarray(on_allowed(np.roll(starts, -1, 0), allowed)):
+        for step, (backup, allowance) in enumerate(orbit(problem, table)):
+            if not np.abs(backup).max() <= np.finfo(starts.dtype).max:
+                raise InputError(f"The backups overflow {starts.dtype}; scale the seeds and the rewards down.")
             if name(backup) in seen:
                 break
-            slack, gaps = np.maximum(allowance, tolerance), np.abs(backup - np.stack([table, end]))
+            slack = np.maximum(allowance, tolerance)
+            gaps = np.abs(backup - np.stack([table, end]))
             near = (gaps <= slack[None]).all((1, 2))
             if near.any():
-                error, end = max(error, float(gaps[near].max((1, 2)).min())), table if near[0] else end
+                error = max(error, float(gaps[near].max((1, 2)).min()))
+                end = table if near[0] else end
                 break
-            if step == _STRIDE and _least_length((backup - table)[allowed], backup, slack, decay, mdp) > max_size:
-                raise _too_large(max_size)
-            add(table := backup)
+            add(backup, _least_length(mdp, table, backup, slack.max()) if step == _STRIDE else 0)
+            table = backup
     return np.stack(list(members.values())), error
 
 
-def _orbit(problem: Problem, table: Array) -> Iterator[tuple[Array, Array]]:
+def orbit(problem: Problem, table: QTable) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    """Value iteration's path after `table`, without end. Each backup comes with its rounding."""
     while True:
         backups, allowances = map(np.asarray, _backups(problem, table))
         yield from zip(backups, allowances, strict=True)
@@ -129,34 +134,30 @@ def _orbit(problem: Problem, table: Array) -> Iterator[tuple[Array, Array]]:
 
 
 @jax.jit
-def _backups(problem: Problem, table: Array) -> tuple[Array, Array]:
-    def step(table: Array, _: None) -> Any:
-        values = state_values(table, problem.bellman.allowed)
+def _backups(problem: Problem, table: QTable) -> tuple[QStack, QStack]:
+    def step(table: QTable, _: None) -> tuple[QTable, tuple[QTable, QTable]]:
+        values = problem.bellman.values(table)
         backup = problem.bellman.backup(values)
         # Half of what `check_closure` allows, which rounds in its own way.
-        return backup, (backup, rounding_allowance(problem, values, jnp.float64) / 2)
+        return backup, (backup, problem.allowance(values, jnp.dtype(jnp.float64)) / 2)
 
     return lax.scan(step, table, length=_STRIDE)[1]
 
 
-def _least_length(change: Array, table: Array, slack: Array, decay: float, mdp: MDP) -> float:
+def _least_length(mdp: MDP, table: np.ndarray, backup: np.ndarray, slack: float) -> float:
     """A lower bound on the rest of an orbit: a change of one sign keeps at least `decay` of its size each step."""
-    least, gamma = max(change.min(), -change.max()), float(mdp.gamma)
-    if least <= slack.max() or decay == 0:
+    gamma = float(mdp.gamma)
+    change = (backup - table)[mdp.allowed]
+    least = max(change.min(), -change.max())
+    decay = min(gamma * float(mdp.outcomes.expectation(~mdp.outcomes.done)[mdp.allowed].min()), 1.0)
+    if least <= slack or decay == 0:
         return 0
     if decay == 1:
         return math.inf
     if gamma == 1:
         return 0
-    size = np.abs(mdp.mean_reward).max() + np.abs(table).max() + np.abs(change).max() / (1 - gamma)
-    return math.log(max(slack.max(), EPS * (4 + math.sqrt(len(table))) * size) / least) / math.log(decay)
-
-
-def _too_large(max_size: int) -> ValueError:
-    return ValueError(
-        f"The orbits need more than max_size = {max_size:,} tables. Raise the tolerance or max_size, use fewer "
-        "seeds or a lower gamma, or take a GridClass, which lists no members."
-    )
+    size = np.abs(mdp.mean_reward).max() + np.abs(backup).max() + np.abs(change).max() / (1 - gamma)
+    return math.log(max(slack, EPS * (4 + math.sqrt(len(table))) * size) / least) / math.log(decay)
 
 
 def _can_recur(mdp: MDP) -> bool:

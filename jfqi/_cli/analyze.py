@@ -11,14 +11,15 @@ import numpy as np
 from jax import lax
 
 from jfqi import plots, problems
+from jfqi._base import Array, InputError
 from jfqi._base.checks import optional_import
-from jfqi._base.precision import Array, float64
-from jfqi._classes import closed_class
+from jfqi._base.precision import entry_point
+from jfqi._classes.orbits import closed_class
 from jfqi._cli import report
 from jfqi._cli.inputs import add_model_options, load_model
 from jfqi._cli.output import printable, to_json, write_whole
+from jfqi._exact import empirical_loss
 from jfqi._io.files import DAMAGED_HEADER
-from jfqi._kernel.updates import empirical_loss
 from jfqi._model.bellman import Bellman, state_values
 from jfqi._model.mdp import MDP, as_rho
 from jfqi._theory.analysis import Analysis, analyze
@@ -68,7 +69,7 @@ def run(arguments: argparse.Namespace) -> None:
     if arguments.out is not None:
         optional_import("matplotlib", "plot")
         if arguments.out.exists() and not arguments.out.is_dir():
-            raise ValueError(f"{arguments.out} is not a folder; --out names the folder to write into.")
+            raise InputError(f"{arguments.out} is not a folder; --out names the folder to write into.")
     name, mdp = _model(arguments)
     example = arguments.model is None and arguments.gym is None
     rows, iterations = arguments.rows or (_EXAMPLE_ROWS if example else _ROWS), arguments.iterations or _enough(mdp)
@@ -93,13 +94,13 @@ def _model(arguments: argparse.Namespace) -> tuple[str, MDP]:
     gamma = arguments.gamma
     if arguments.model is not None:
         if gamma is None:
-            raise ValueError("A model file has no discount; give one with --gamma.")
+            raise InputError("A model file has no discount; give one with --gamma.")
         return arguments.model, load_model(arguments)
     reading = argparse.ArgumentParser()
     add_model_options(reading)
     for option, default in vars(reading.parse_args([])).items():
         if getattr(arguments, option) != default:
-            raise ValueError(f"--{option.replace('_', '-')} says how to read a MODEL file, and none was given.")
+            raise InputError(f"--{option.replace('_', '-')} says how to read a MODEL file, and none was given.")
     if arguments.gym is None:
         return "the embedded chain", problems.chain(3, slip=0.2, gamma=_EXAMPLE_GAMMA if gamma is None else gamma)
     gymnasium = optional_import("gymnasium", "gym")
@@ -108,7 +109,7 @@ def _model(arguments: argparse.Namespace) -> tuple[str, MDP]:
         with warnings.catch_warnings(action="ignore"):
             env = gymnasium.make(arguments.gym)
     except (gymnasium.error.Error, ValueError, ImportError) as error:
-        raise ValueError(f"--gym {arguments.gym}: {error}") from None
+        raise InputError(f"--gym {arguments.gym}: {error}") from None
     with env:
         return arguments.gym, MDP.from_gymnasium(env, gamma=_GYM_GAMMA if gamma is None else gamma)
 
@@ -124,10 +125,10 @@ def _load_class(path: str, mdp: MDP) -> Array:
         # Unlike np.load, this opens nothing but a plain .npy array, and has no way to unpickle.
         F = np.lib.format.open_memmap(path, mode="r")
     except (ValueError, EOFError, *DAMAGED_HEADER) as error:
-        raise ValueError(f"{path} is not an array of numbers written by numpy.save: {error}") from None
+        raise InputError(f"{path} is not an array of numbers written by numpy.save: {error}") from None
     if F.dtype.kind not in "biuf" or F.shape[1:] != mdp.shape:
         S, A = mdp.shape
-        raise ValueError(f"{path} holds {F.dtype} of shape {F.shape}; this model needs numbers of shape (N, {S}, {A}).")
+        raise InputError(f"{path} holds {F.dtype} of shape {F.shape}; this model needs numbers of shape (N, {S}, {A}).")
     return F
 
 
@@ -135,7 +136,7 @@ def _around_value_iteration(mdp: MDP, members: int | None) -> Array:
     """The path 0, T0, T²0, …, and noisy copies of it at many scales. It never depends on the log."""
     members = members or min(_MEMBERS, max(MAX_CLASS_ENTRIES // 4 // mdp.allowed.size, 2))
     if members * mdp.allowed.size > MAX_CLASS_ENTRIES:
-        raise ValueError(
+        raise InputError(
             f"{members:,} members of {mdp.allowed.size:,} pairs are over the limit of {MAX_CLASS_ENTRIES:,} values "
             "for a class that is built in memory; lower --members, or pass a file with --class."
         )
@@ -149,7 +150,7 @@ def _around_value_iteration(mdp: MDP, members: int | None) -> Array:
     return np.concatenate([path, path[originals] + noise * mdp.allowed])
 
 
-@float64
+@entry_point
 def _orbit(mdp: MDP, length: int) -> Array:
     @jax.jit
     def orbit(bellman: Bellman) -> Array:

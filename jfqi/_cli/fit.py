@@ -5,18 +5,18 @@ import dataclasses
 import decimal
 from typing import Any
 
+from jfqi._base import Array, InputError
 from jfqi._base.checks import as_gamma
-from jfqi._base.precision import Array
 from jfqi._cli.inputs import add_log_options, ids_as_labels, load_log, options_as_flags
 from jfqi._cli.policy import Columns, add_policy_options, labelled, report, require_writable
-from jfqi._fitting.fqi import fqi
-from jfqi._fitting.result import Fit
+from jfqi._fqi.fqi import fqi
+from jfqi._fqi.result import Fit
 from jfqi._io.log import Log
 from jfqi._io.model import start_law
 from jfqi._io.states import read_states
-from jfqi._learning.ranges import require_faithful
 from jfqi._model.counts import count
 from jfqi._model.planning import solve
+from jfqi._model.ranges import require_faithful
 from jfqi._trust.certificate import Certificate, certify
 from jfqi.regressors import KNN, Kernel, Table
 
@@ -74,7 +74,7 @@ def run(arguments: argparse.Namespace) -> None:
 def _refuse(arguments: argparse.Namespace, names: tuple[str, ...], reason: str) -> None:
     for name in names:
         if getattr(arguments, name) is not None:
-            raise ValueError(f"--{name.replace('_', '-')} {reason}.")
+            raise InputError(f"--{name.replace('_', '-')} {reason}.")
 
 
 def _fit_table(log: Log, arguments: argparse.Namespace) -> tuple[Array, Array, Array, dict[str, Any]]:
@@ -89,7 +89,7 @@ def _fit_table(log: Log, arguments: argparse.Namespace) -> tuple[Array, Array, A
     try:
         backup = Table().bind(counts, arguments.gamma).bellman
     except ValueError as error:
-        raise ValueError(str(error).replace("Table(floor=...)", "jfqi.regressors.Table(floor=...) in Python")) from None
+        raise InputError(str(error).replace("Table(floor=...)", "jfqi.regressors.Table(floor=...) in Python")) from None
     model = dataclasses.replace(counts.as_mdp(arguments.gamma), mean_reward=backup.mean_reward, allowed=backup.allowed)
     solution = solve(model)
     return solution.policy, solution.v, acts, {"regressor": "table", "status": "converged", "iterations": None}
@@ -114,9 +114,9 @@ def _iterate(regressor: Any, data: Any, arguments: argparse.Namespace) -> Fit:
     most = _MOST_ITERATIONS if arguments.gamma < 1 else _MOST_UNDISCOUNTED_ITERATIONS
     fit = fqi(regressor, data, arguments.gamma, arguments.iterations if given else most)
     if fit.status == "diverged":
-        raise ValueError("The values grow without bound. Mark the endings, or use a lower --gamma.")
+        raise InputError("The values grow without bound. Mark the endings, or use a lower --gamma.")
     if fit.status != "converged" and not given:
-        raise ValueError(
+        raise InputError(
             f"The values did not settle in {int(fit.steps):,} iterations. Use a lower --gamma, "
             "or take the values after a set number with --iterations."
         )
@@ -136,9 +136,9 @@ def _certify(log: Log, policy: Array, arguments: argparse.Namespace) -> Certific
     with options_as_flags():
         require_faithful(log)
     if arguments.start is None and log.episode is None:
-        raise ValueError("The bounds need to know where episodes begin: give --start STATE, or --episode NAME.")
+        raise InputError("The bounds need to know where episodes begin: give --start STATE, or --episode NAME.")
     if arguments.gamma == 1 and arguments.value_range is None:
-        raise ValueError("At gamma 1 the bounds need the range of any return: give --value-range LO HI.")
+        raise InputError("At gamma 1 the bounds need the range of any return: give --value-range LO HI.")
     try:
         return certify(
             log,
@@ -150,7 +150,7 @@ def _certify(log: Log, policy: Array, arguments: argparse.Namespace) -> Certific
             delta=0.05 if arguments.delta is None else arguments.delta,
         )
     except ValueError as error:
-        raise ValueError(str(error).replace("start=[S]", "--start STATE")) from None
+        raise InputError(str(error).replace("start=[S]", "--start STATE")) from None
 
 
 _CERTIFIED = (

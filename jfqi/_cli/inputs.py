@@ -7,6 +7,7 @@ import shlex
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from jfqi._base import InputError
 from jfqi._io.episodes import ALIGNMENTS
 from jfqi._io.log import Log, read_log
 from jfqi._io.model import Model, read_mdp
@@ -77,7 +78,7 @@ def options_as_flags() -> Iterator[None]:
     try:
         yield
     except ValueError as error:
-        raise ValueError(re.sub(rf"(?<= )({'|'.join(_MODEL | _LOG)})=('[^']*'|\w+)", as_flag, str(error))) from None
+        raise InputError(re.sub(rf"(?<= )({'|'.join(_MODEL | _LOG)})=('[^']*'|\w+)", as_flag, str(error))) from None
 
 
 @contextlib.contextmanager
@@ -90,7 +91,7 @@ def ids_as_labels(states: Sequence[Any]) -> Iterator[None]:
     try:
         yield
     except ValueError as error:
-        raise ValueError(re.sub(r"\bstate (\d+)\b", as_label, str(error))) from None
+        raise InputError(re.sub(r"\bstate (\d+)\b", as_label, str(error))) from None
 
 
 def _flag(name: str) -> str:

@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 
+from jfqi._base import InputError
 from jfqi._cli import interrupts
 
 
@@ -44,7 +45,7 @@ def write_whole(writers: Mapping[str | Path, Callable[[Path], object]]) -> None:
         try:
             for path, write in writers.items():
                 if Path(path).exists() and not Path(path).is_file():
-                    raise ValueError(f"{path} is not a regular file; give the name of a file to write.")
+                    raise InputError(f"{path} is not a regular file; give the name of a file to write.")
                 target = Path(path).resolve()
                 draft = drafts[path] = target.with_name(f".jfqi-{secrets.token_hex(6)}{target.suffix}")
                 draft.touch(exist_ok=False)
@@ -67,7 +68,7 @@ def require_not_an_input(path: str | Path | None, *inputs: str | Path | None) ->
     """Refuses to write over a file that is read, under any of its names."""
     for source in inputs if path is not None and Path(path).exists() else ():
         if source is not None and Path(source).exists() and Path(source).samefile(path):  # type: ignore[arg-type]
-            raise ValueError(f"{path} is also an input, and would be overwritten; write to another file.")
+            raise InputError(f"{path} is also an input, and would be overwritten; write to another file.")
 
 
 def print_facts(facts: Iterable[tuple[str, object]]) -> None:

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from jfqi._base.precision import Array
+from jfqi._base import Array, InputError
 from jfqi._cli.output import print_facts, printable, require_not_an_input, to_json, write_whole
 from jfqi._io.files import FORMATS
 
@@ -33,9 +33,9 @@ def require_writable(out: str | None, *inputs: str | None) -> None:
         return
     require_not_an_input(out, *inputs)
     if Path(out).suffix.lower() in (".json", ".gz", ".xlsx") or FORMATS.get(Path(out).suffix.lower(), "CSV") != "CSV":
-        raise ValueError(f"{out}: the policy is written as CSV, so give a name that ends in .csv.")
+        raise InputError(f"{out}: the policy is written as CSV, so give a name that ends in .csv.")
     if not Path(out).resolve().parent.is_dir():
-        raise ValueError(f"cannot write {out}: its folder does not exist.")
+        raise InputError(f"cannot write {out}: its folder does not exist.")
 
 
 def labelled(states: Sequence[Any], actions: Sequence[Any], policy: Array, value: Array, acts: Array) -> Columns:

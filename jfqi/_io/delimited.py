@@ -9,6 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
+from jfqi._base import InputError
 from jfqi._io.names import plain
 from jfqi._io.table import Table
 
@@ -25,12 +26,12 @@ def read_utf8(path: Path, encoding: str) -> bytes:
             data.writelines(part.encode() for part in iter(lambda: file.read(2**22), ""))
             return data.getvalue()
     except UnicodeError:
-        raise ValueError(
+        raise InputError(
             f"{path} is not {encoding} text. Save it as UTF-8, or name its encoding, as in encoding='cp1252' "
             "or encoding='utf-16'."
         ) from None
     except LookupError:
-        raise ValueError(f"{encoding!r} is not the name of a text encoding.") from None
+        raise InputError(f"{encoding!r} is not the name of a text encoding.") from None
 
 
 def read_delimited(source: str, data: bytes, known: set[str]) -> Table:
@@ -42,7 +43,7 @@ def read_delimited(source: str, data: bytes, known: set[str]) -> Table:
         frame = pl.read_csv(data, separator=separator, skip_lines=skipped, infer_schema=False)
         frame.columns = names
     except (pl.exceptions.ComputeError, pl.exceptions.ShapeError, pl.exceptions.SchemaError):
-        raise ValueError(f"{source}: {_malformed(data, skipped, separator, len(names))}.") from None
+        raise InputError(f"{source}: {_malformed(data, skipped, separator, len(names))}.") from None
     lines = np.arange(frame.height, dtype=np.int32) + skipped + 2
     if b'"' in data:
         breaks = frame.select(pl.sum_horizontal(pl.all().str.count_matches("\n", literal=True))).to_series()
@@ -72,7 +73,7 @@ def _header(source: str, data: bytes, known: set[str]) -> tuple[int, str, list[s
     ]
     if not candidates:
         problem = "has no commas, semicolons, tabs or bars between its columns" if data.strip() else "is empty"
-        raise ValueError(f"{source} {problem}.")
+        raise InputError(f"{source} {problem}.")
     scores = [len({plain(cell) for cell in cells} & known) for _, _, cells in candidates]
     skipped, separator, cells = candidates[int(np.argmax(scores))]
     names, seen = [], Counter[str]()

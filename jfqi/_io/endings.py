@@ -4,7 +4,7 @@ from typing import NamedTuple, NoReturn
 
 import numpy as np
 
-from jfqi._base.precision import Array
+from jfqi._base import Array, InputError
 from jfqi._io.episodes import Moves
 from jfqi._io.names import Parts
 from jfqi._io.states import Visited
@@ -48,9 +48,9 @@ def settle_ends(
     done = moves.done | assumed | (unexplained & (episode_ends != "cut"))
     if time_limit is not None:
         if not in_episodes or moves.has_gaps:
-            raise ValueError(f"{table.source}: time_limit needs whole episodes, but the rows do not make them.")
+            raise InputError(f"{table.source}: time_limit needs whole episodes, but the rows do not make them.")
         if lengths.max() > time_limit:
-            raise ValueError(f"{table.source}: an episode has {lengths.max():,} steps, over the limit of {time_limit}.")
+            raise InputError(f"{table.source}: an episode has {lengths.max():,} steps, over the limit of {time_limit}.")
         done[closing[lengths == time_limit]] = False
     episode = np.repeat(np.arange(len(lengths), dtype=np.int32), lengths) if in_episodes else None
     return Ends(done, assumed & (episode_ends is None), episode)
@@ -73,4 +73,4 @@ def _ask(source: str, moves: Moves, lengths: Array) -> NoReturn:
     advice.append("name a column of flags with done=NAME")
     if not moves.is_marked:
         advice.append("name a column of episodes with episode=NAME")
-    raise ValueError(f"{source} does not say whether {subject} truly end or are cut short. Say {'; or '.join(advice)}.")
+    raise InputError(f"{source} does not say whether {subject} truly end or are cut short. Say {'; or '.join(advice)}.")

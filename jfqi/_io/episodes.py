@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jfqi._base.precision import Array
+from jfqi._base import Array, InputError
 from jfqi._io.names import Parts
 from jfqi._io.order import Order, in_time_order
 from jfqi._io.table import Table
@@ -45,7 +45,7 @@ def read_moves(table: Table, parts: Parts, idle: Array, reward: Array, alignment
     """`idle` marks the rows with no action, and `reward` is NaN where it is blank."""
     linked = not parts.states()[1]
     if alignment and not linked:
-        raise ValueError(f"{table.source}: alignment is for steps, but each row here has its own next state.")
+        raise InputError(f"{table.source}: alignment is for steps, but each row here has its own next state.")
     order = in_time_order(table, parts, linked)
     return _of_steps(table, parts, order, idle, reward, alignment) if linked else _of_transitions(table, parts, order)
 
@@ -85,7 +85,7 @@ def _of_steps(table: Table, parts: Parts, order: Order, idle: Array, reward: Arr
         table.require(fine, parts.need("step")[0], "the step before it is missing, so its reward belongs to no state")
     at = np.flatnonzero(followed if reward_lag else ~idle)
     if not len(at):
-        raise ValueError(f"{table.source} has no transition: no state is followed by an action and a reward.")
+        raise InputError(f"{table.source} has no transition: no state is followed by an action and a reward.")
     after = np.minimum(at + 1, len(rows) - 1)
     closing = followed[at] & ends[after] & (idle[after] | bool(reward_lag))
     done, cut = (flag[at] | (closing & flag[after]) for flag in (done, cut))
@@ -110,5 +110,5 @@ def _alignment(table: Table, idle: Array, reward: Array, starts: Array, ends: Ar
         return "reward-next-row"
     padded = (np.nan_to_num(reward[starts]) == 0).all() and idle[ends].all() and not unpaid[ends].any()
     if padded or idle[starts].all():
-        raise ValueError(f"{table.source}: the file does not show which row owns each reward. {_ALIGN}.")
+        raise InputError(f"{table.source}: the file does not show which row owns each reward. {_ALIGN}.")
     return "same-row"

@@ -14,6 +14,7 @@ from typing import Any
 
 import numpy as np
 
+from jfqi._base import InputError
 from jfqi._base.checks import optional_import
 from jfqi._io import names
 from jfqi._io.delimited import read_delimited, read_utf8
@@ -41,12 +42,12 @@ DAMAGED_HEADER = (tokenize.TokenError, SyntaxError, TypeError, OverflowError)
 def format_of(path: Path) -> str:
     if not path.is_file():
         if path.exists():
-            raise ValueError(f"{path} is not a regular file; give the name of one file.")
+            raise InputError(f"{path} is not a regular file; give the name of one file.")
         raise FileNotFoundError(f"{path}: no such file. Only local files are read, and patterns are not expanded.")
     packed = path.suffix.lower() == ".gz"
     kind = FORMATS.get((path.with_suffix("") if packed else path).suffix.lower())
     if kind is None or (packed and kind not in ("CSV", "JSON Lines")):
-        raise ValueError(f"{path}: the suffix does not name a format that can be read: {', '.join(FORMATS)}.")
+        raise InputError(f"{path}: the suffix does not name a format that can be read: {', '.join(FORMATS)}.")
     return kind
 
 
@@ -55,7 +56,7 @@ def read_table(path: FilePath, named: Mapping[str, names.Names], encoding: str, 
     import polars as pl
 
     if decimal not in (None, ".", ","):
-        raise ValueError(f"decimal is {decimal!r}; it must be '.' or ','.")
+        raise InputError(f"decimal is {decimal!r}; it must be '.' or ','.")
     path = Path(path)
     source, kind = str(path), format_of(path)
     with _reading(path, kind):
@@ -80,9 +81,9 @@ def require_usable(table: Table, named: Mapping[str, names.Names]) -> None:
     wanted -= {names.plain(name) for name in names.listed(named.get("ignore"))}
     for name, reason in table.unread.items():
         if names.plain(name) in wanted:
-            raise ValueError(f"{table.source}: {name!r} {reason}. Mend it, or set it aside with ignore={name!r}.")
+            raise InputError(f"{table.source}: {name!r} {reason}. Mend it, or set it aside with ignore={name!r}.")
     if not len(table):
-        raise ValueError(f"{table.source} has no rows.")
+        raise InputError(f"{table.source} has no rows.")
 
 
 def read_arrays(path: Path) -> tuple[dict[str, Any], dict[str, str]]:
@@ -121,7 +122,7 @@ def _read_json_lines(source: str, data: bytes) -> Table:
             if line.strip() and not _is_json_object(line):
                 shown = repr(line.decode()[:100])
                 mend = "each line must be one JSON object, with no NaN or Infinity"
-                raise ValueError(f"{source}: line {number}: found {shown}; {mend}.") from None
+                raise InputError(f"{source}: line {number}: found {shown}; {mend}.") from None
         raise
     return Table(source, frame, lines if len(lines) == frame.height else None)
 
@@ -147,4 +148,4 @@ def _reading(path: Path, kind: str) -> Iterator[None]:
         yield
     except damage as error:
         reason = str(error).partition("\n")[0][:200]
-        raise ValueError(f"{path} cannot be read as {kind}: {reason}") from None
+        raise InputError(f"{path} cannot be read as {kind}: {reason}") from None

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from jfqi._base.precision import Array
+from jfqi._base import Array, InputError
 from jfqi._io.table import MISSING, Table, distinct
 
 if TYPE_CHECKING:
@@ -105,7 +105,7 @@ def _refuse_look_alikes(table: Table, names: list[str], kept: pl.DataFrame, ids:
         return f"{kept['text'][label]!r} ({table.place(row)}, column {name!r})"
 
     one, other = (looks == looks.filter(looks.is_duplicated())[0]).arg_true()[:2]
-    raise ValueError(
+    raise InputError(
         f"{table.source}: the labels {first_use(one)} and {first_use(other)} differ only in letter case or in "
         "how they are written. Spell them alike, or keep them apart with exact_labels=True."
     )
@@ -130,7 +130,7 @@ def positions(labels: Iterable[Any], among: Iterable[Any]) -> Array:
     keys, others = (_keys(pl.Series([str(label) for label in side], dtype=pl.String)) for side in (labels, among))
     place = {key: index for index, key in enumerate(others)}
     if len(place) < len(others):
-        raise ValueError("A list of labels names one of them twice.")
+        raise InputError("A list of labels names one of them twice.")
     return np.array([place.get(key, -1) for key in keys], np.int32)
 
 

@@ -6,9 +6,8 @@ from typing import Any
 
 import numpy as np
 
+from jfqi._base import Array, InputError, record, static
 from jfqi._base.checks import as_count
-from jfqi._base.precision import Array
-from jfqi._base.records import record, static
 from jfqi._io.endings import settle_ends
 from jfqi._io.episodes import ALIGNMENTS, read_moves
 from jfqi._io.files import FilePath, read_table
@@ -18,6 +17,8 @@ from jfqi._io.states import is_continuous, read_visited
 from jfqi._io.summary import Summary, summarise
 from jfqi._io.table import Table
 from jfqi._model.data import Dataset
+from jfqi._model.labels import Labels
+from jfqi._model.labels import Names as Ids
 from jfqi._model.mdp import require_table_fits
 
 COLUMNS = ("state", "action", "reward", "next_state", "done", "truncated", "episode", "step", "ignore")
@@ -35,10 +36,33 @@ class Log(Dataset):
         summary: What was read, and what could not be used. Print it.
     """
 
-    states: tuple[Any, ...] = static(kw_only=True, repr=False)
-    actions: tuple[Any, ...] = static(kw_only=True, repr=False)
-    features: tuple[str, ...] = static(kw_only=True, repr=False)
     summary: Summary = static(kw_only=True, repr=False)
+
+    @property
+    def states(self) -> tuple[Any, ...]:
+        return self.labels.states.labels
+
+    @property
+    def actions(self) -> tuple[Any, ...]:
+        return self.labels.actions.labels
+
+    @property
+    def features(self) -> tuple[str, ...]:
+        return self.labels.features
+
+    @property
+    def doubt(self) -> str | None:
+        if self.summary.assumed_terminal:
+            return (
+                f"that {self.summary.assumed_terminal:,} state(s) never acted in are endings is only "
+                "a guess. Confirm it with episode_ends='terminal', or deny it with episode_ends='cut'."
+            )
+        if self.summary.unusable_rows and self.summary.endings:
+            return (
+                f"{self.summary.unusable_rows:,} step(s) lack a next state just because they did not "
+                "end, so endings look likelier than they are. Log each cut episode's final state."
+            )
+        return None
 
 
 def read_log(path: FilePath, *, encoding: str = "utf-8", decimal: str | None = None, **options: Any) -> Log:
@@ -81,9 +105,9 @@ def log_of(
     _require_choice("episode_ends", episode_ends, ("terminal", "cut"))
     _require_choice("alignment", alignment, tuple(ALIGNMENTS))
     if unknown := set(named) - set(COLUMNS):
-        raise ValueError(f"There is no option {quoted(sorted(unknown))}; see help(jfqi.read_log).")
+        raise InputError(f"There is no option {quoted(sorted(unknown))}; see help(jfqi.read_log).")
     if time_limit is not None and episode_ends is not None:
-        raise ValueError("time_limit and episode_ends both say how episodes end; give one of them.")
+        raise InputError("time_limit and episode_ends both say how episodes end; give one of them.")
     time_limit = None if time_limit is None else as_count("time_limit", time_limit)
 
     parts = Parts(table.source, table.frame.columns, named, table.unread)
@@ -99,7 +123,7 @@ def log_of(
 
     usable = visited.has_next | ends.done
     if not usable.any():
-        raise ValueError(f"{table.source} has no transition: no row has a next state or ends its episode.")
+        raise InputError(f"{table.source} has no transition: no row has a next state or ends its episode.")
     action, reward = action[moves.action], reward[moves.reward]
     keep = slice(None) if usable.all() else usable
     following = visited.next_state if visited.features else np.maximum(visited.next_state, 0)
@@ -108,23 +132,23 @@ def log_of(
     return Log(
         *(None if column is None else column[keep] for column in columns),
         allowed=None if visited.features else np.ones(require_table_fits(shape), bool),
-        states=visited.labels,
-        actions=action_labels,
-        features=visited.features,
+        labels=Labels(
+            Ids(visited.labels, states is not None), Ids(action_labels, actions is not None), visited.features
+        ),
         summary=summarise(table, parts, moves, visited, ends, action, reward, len(action_labels)),
     )
 
 
 def _require_choice(name: str, value: str | None, choices: tuple[str, ...]) -> None:
     if value is not None and value not in choices:
-        raise ValueError(f"{name} is {value!r}; it must be one of {quoted(choices)}.")
+        raise InputError(f"{name} is {value!r}; it must be one of {quoted(choices)}.")
 
 
 def _actions(table: Table, parts: Parts, exact: bool, given: Iterable[Any] | None) -> tuple[tuple[Any, ...], Array]:
     table, names = table.spread(parts.need("action"))
     labels, (ids,) = encode(table, [names], exact, given)
     if len(labels) > _MOST_FRACTIONAL_ACTIONS and any(is_continuous(table, name) for name in names):
-        raise ValueError(
+        raise InputError(
             f"{table.source}: the actions in {quoted(names)} are continuous, with {len(labels):,} different "
             "values. FQI needs a finite set of actions: round them to a few levels."
         )
@@ -142,7 +166,7 @@ def _require_nothing_overlooked(table: Table, parts: Parts, told: bool) -> None:
     state, following = parts.states()
     first, final = (parts.columns.index(name) for name in (state[0], state[-1]))
     if not (following or "state" in parts.named) and first < parts.columns.index(parts.need("action")[0]) < final:
-        raise ValueError(
+        raise InputError(
             f"{table.source}: {quoted(state)} may be one state's features, or a state and its next state. "
             "Name them with state=NAMES and next_state=NAMES."
         )
@@ -153,12 +177,12 @@ def _require_nothing_overlooked(table: Table, parts: Parts, told: bool) -> None:
         if not following and (
             like_states or re.match(r"next(?!act)|(prev|previous|old|new|last)(s$|state|obs)", plain(name))
         ):
-            raise ValueError(
+            raise InputError(
                 f"{table.source}: there is no next-state column, but {name!r} looks like a column of states. "
                 f"Name the two with state=NAME and next_state=NAME, or set it aside with ignore={name!r}."
             )
         if not (told or parts.find("done")) and {cell.strip().lower() for cell in cells} == {"true", "false"}:
-            raise ValueError(
+            raise InputError(
                 f"{table.source}: there is no done column, but {name!r} holds flags. If they mark endings, say "
                 f"done={name!r}; if not, ignore={name!r}."
             )

@@ -6,13 +6,13 @@ from typing import Any
 
 import numpy as np
 
-from jfqi._base import checks
-from jfqi._base.precision import Array
-from jfqi._base.records import record, static
+from jfqi._base import Array, InputError, checks, record, static
 from jfqi._io.files import FilePath, format_of, read_arrays, read_table
 from jfqi._io.labels import encode, positions
 from jfqi._io.names import Names, Parts, plain, quoted
 from jfqi._io.table import Table
+from jfqi._model.labels import Labels
+from jfqi._model.labels import Names as Ids
 from jfqi._model.mdp import MDP, require_table_fits
 
 _ARRAYS = {
@@ -34,9 +34,15 @@ class Model(MDP):
         unused_columns: The file's columns that play no part.
     """
 
-    states: tuple[Any, ...] = static(repr=False)
-    actions: tuple[Any, ...] = static(repr=False)
     unused_columns: tuple[str, ...] = static(repr=False)
+
+    @property
+    def states(self) -> tuple[Any, ...]:
+        return self.labels.states.labels
+
+    @property
+    def actions(self) -> tuple[Any, ...]:
+        return self.labels.actions.labels
 
 
 def read_mdp(
@@ -115,7 +121,7 @@ def _of_table(table: Table, parts: Parts, gamma: Array, start: Any, exact: bool)
             )
         elif parts.unused and total[row] > 1:
             problem += f" Not used: column {quoted(parts.unused)}. If it tells models apart, keep one model's rows."
-        raise ValueError(f"{table.source}: state {states[state[row]]}, action {actions[action[row]]}: {problem}")
+        raise InputError(f"{table.source}: state {states[state[row]]}, action {actions[action[row]]}: {problem}")
 
     outcomes = (state, action, np.where(next_state < 0, state, next_state), probability, reward, done)
     mdp = MDP.from_outcomes(*outcomes, gamma=gamma, start=start_law(table.source, start, states), shape=shape)
@@ -129,16 +135,16 @@ def _of_arrays(
     for part, usual in _ARRAYS.items():
         names = [name for name in (*arrays, *unread) if plain(name) in usual]
         if len(names) > 1 or (not names and part in ("P", "R")):
-            raise ValueError(f"{source}: exactly one array must be named {part}, but there are {quoted(arrays)}.")
+            raise InputError(f"{source}: exactly one array must be named {part}, but there are {quoted(arrays)}.")
         if names and names[0] in unread:
-            raise ValueError(f"{source}: {names[0]!r} {unread[names[0]]}.")
+            raise InputError(f"{source}: {names[0]!r} {unread[names[0]]}.")
         if names:
             found[part] = arrays.pop(names[0])
     shape = np.shape(found["P"])
     if len(shape) != 3:
-        raise ValueError(f"{source}: P has shape {shape}, but must be [S, A, S] or [A, S, S].")
+        raise InputError(f"{source}: P has shape {shape}, but must be [S, A, S] or [A, S, S].")
     if layout is None and shape[0] == shape[1] > 1:
-        raise ValueError(
+        raise InputError(
             f"{source}: P has shape {shape}, which cannot tell states from actions. "
             "Say layout='sas' for [S, A, S], or layout='ass' for [A, S, S]."
         )
@@ -147,7 +153,7 @@ def _of_arrays(
     try:
         mdp = MDP.from_arrays(**found, gamma=gamma, layout=layout or ("sas" if shape[0] == shape[2] else "ass"))
     except ValueError as error:
-        raise ValueError(f"{source}: {error}") from None
+        raise InputError(f"{source}: {error}") from None
     return _labelled(mdp, tuple(range(mdp.num_states)), tuple(range(mdp.num_actions)), (*arrays, *unread))
 
 
@@ -159,9 +165,17 @@ def start_law(source: str, start: Any, states: tuple[Any, ...]) -> Array:
     ids = positions(weights, states)
     if (ids < 0).any():
         absent = list(weights)[int(np.argmin(ids))]
-        raise ValueError(f"{source}: the start {absent!r} is not one of its states: {quoted(states)}.")
+        raise InputError(f"{source}: the start {absent!r} is not one of its states: {quoted(states)}.")
     return np.bincount(ids, list(weights.values()), len(states))
 
 
 def _labelled(mdp: MDP, states: tuple[Any, ...], actions: tuple[Any, ...], unused: tuple[str, ...]) -> Model:
-    return Model(mdp.outcomes, mdp.mean_reward, mdp.allowed, mdp.start, mdp.gamma, states, actions, unused)
+    return Model(
+        mdp.outcomes,
+        mdp.mean_reward,
+        mdp.allowed,
+        mdp.start,
+        mdp.gamma,
+        unused,
+        labels=Labels(Ids(states), Ids(actions)),
+    )

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jfqi._base.precision import Array
+from jfqi._base import Array, InputError
 from jfqi._io.labels import groups
 from jfqi._io.names import CLOCKS, OWNER, Parts, plain
 from jfqi._io.table import Table, distinct
@@ -81,7 +81,7 @@ def _by_step(table: Table, parts: Parts, order: Order, linked: bool) -> Order:
         gaps = np.append(False, uneven)
     is_surely_time = is_date or "step" in parts.named or plain(name) == "timestamp" or (stride == 1)[stride > 0].all()
     if goes_back and not is_surely_time:
-        raise ValueError(
+        raise InputError(
             f"{table.source}: column {name!r} is not in rising order. If it is the time of each row, say "
             f"step={name!r}; if the rows are already in order, say ignore={name!r}."
         )

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from jfqi._base.precision import Array
+from jfqi._base import Array, InputError
 from jfqi._io.files import require_usable
 from jfqi._io.log import Log, log_of, named_columns
 from jfqi._io.table import Table, table_of_arrays
@@ -30,7 +30,7 @@ def from_frame(frame: Any, **options: Any) -> Log:
             frame = [pl.Series(str(name), _as_column(column), strict=False) for name, column in frame.items()]
         table = Table("the frame", frame.collect() if isinstance(frame, pl.LazyFrame) else pl.DataFrame(frame))
     except (TypeError, pl.exceptions.PolarsError) as error:
-        raise ValueError(f"The frame is not a table of equally long columns: {error}") from None
+        raise InputError(f"The frame is not a table of equally long columns: {error}") from None
     return _log(table, options)
 
 
@@ -70,7 +70,7 @@ def from_mushroom(dataset: Iterable[Any], **options: Any) -> Log:
     """
     names, steps = ("state", "action", "reward", "next_state", "absorbing", "last"), list(dataset)
     if not steps or any(len(step) != len(names) for step in steps):
-        raise ValueError(f"The dataset must hold at least one step, and each must be a tuple ({', '.join(names)}).")
+        raise InputError(f"The dataset must hold at least one step, and each must be a tuple ({', '.join(names)}).")
     return _log(table_of_arrays("the dataset", dict(zip(names, zip(*steps, strict=True), strict=True))), options)
 
 
@@ -83,7 +83,7 @@ def from_minari(dataset: Any, **options: Any) -> Log:
     for number, episode in enumerate(getattr(dataset, "iterate_episodes", lambda: dataset)()):
         observations, steps = _side_by_side(episode.observations), len(episode.rewards)
         if len(observations) != steps + 1:
-            raise ValueError(f"Episode {number} has {len(observations)} observations; {steps} steps need {steps + 1}.")
+            raise InputError(f"Episode {number} has {len(observations)} observations; {steps} steps need {steps + 1}.")
         episodes.append(
             {
                 "state": observations[:-1],
@@ -96,7 +96,7 @@ def from_minari(dataset: Any, **options: Any) -> Log:
             }
         )
     if not episodes:
-        raise ValueError("The dataset has no episodes.")
+        raise InputError("The dataset has no episodes.")
     arrays = {name: np.concatenate([episode[name] for episode in episodes]) for name in episodes[0]}
     return _log(table_of_arrays("the dataset", arrays), options)
 

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jfqi._base.precision import Array
+from jfqi._base import Array, InputError
 from jfqi._io.episodes import Moves
 from jfqi._io.files import FilePath, read_table
 from jfqi._io.labels import encode
@@ -46,7 +46,7 @@ def read_visited(
     columns = [names for _, names in sides]
     if len(columns[0]) != len(columns[-1]):
         widths = f"a state has {len(columns[0])} entries, but a next state has {len(columns[-1])}"
-        raise ValueError(f"{table.source}: {widths}.")
+        raise InputError(f"{table.source}: {widths}.")
     table = table.with_columns([side.frame[name] for side, names in sides for name in names])
 
     if states_are == "features":
@@ -86,7 +86,7 @@ def is_continuous(table: Table, name: str) -> bool:
     if numbers.null_count() == 0:
         return bool((numbers.fill_nan(0) % 1 != 0).any())
     if cells.str.contains(r"^-?\d+,\d{3}").any():
-        raise ValueError(
+        raise InputError(
             f"{table.source}: column {name!r} may hold labels, or numbers with decimal commas. "
             "Say states_are='labels' or states_are='features'."
         )

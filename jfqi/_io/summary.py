@@ -4,7 +4,7 @@ import dataclasses
 
 import numpy as np
 
-from jfqi._base.precision import Array
+from jfqi._base import Array
 from jfqi._io.endings import Ends
 from jfqi._io.episodes import Moves
 from jfqi._io.names import USUAL, Parts, quoted

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from jfqi._base.precision import Array
+from jfqi._base import Array, InputError
 from jfqi._io.names import USUAL, plain
 
 if TYPE_CHECKING:
@@ -52,7 +52,7 @@ class Table:
             row = int(np.argmin(holds))
             cell = self.frame[column][row]
             shown = "the cell is blank" if cell is None or not str(cell).strip() else f"found {str(cell)[:60]!r}"
-            raise ValueError(f"{self.source}: {self.place(row)}, column {column!r}: {shown}; {mend}.")
+            raise InputError(f"{self.source}: {self.place(row)}, column {column!r}: {shown}; {mend}.")
 
     def mask(self, rows: Array) -> Array:
         """Flags for the given rows, among which -1 stands for none."""
@@ -91,10 +91,10 @@ class Table:
 
         table, names = self.spread([name])
         if len(names) > 1:
-            raise ValueError(f"{self.source}: column {name!r} has {len(names)} values in each row, but needs one.")
+            raise InputError(f"{self.source}: column {name!r} has {len(names)} values in each row, but needs one.")
         column = table.frame[names[0]]
         if column.dtype in (pl.Object, pl.Binary, pl.Duration):
-            raise ValueError(f"{self.source}: column {name!r} must hold numbers or text, not {column.dtype} values.")
+            raise InputError(f"{self.source}: column {name!r} must hold numbers or text, not {column.dtype} values.")
         return column
 
     def numbers(self, name: str) -> Array:
@@ -105,7 +105,7 @@ class Table:
         if column.dtype.is_numeric() or column.dtype in (pl.Boolean, pl.Null):
             return column.cast(pl.Float64).to_numpy()
         if column.dtype.is_temporal():
-            raise ValueError(f"{self.source}: column {name!r} must hold numbers, not {column.dtype} values.")
+            raise InputError(f"{self.source}: column {name!r} must hold numbers, not {column.dtype} values.")
         text = column.cast(pl.String)
         values = text.cast(pl.Float64, strict=False)
         if values.null_count() > text.null_count() or self.decimal == "," or self.separator == ";":

@@ -1,91 +1,131 @@
-"""The Bellman backup, written once."""
+"""The Bellman backup and its parts, each written once. The parts take NumPy arrays and traced ones alike."""
 
+from typing import Self
+
+import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jfqi._base import checks
-from jfqi._base.matrix import Matrix
-from jfqi._base.precision import Array, argmax, float64, is_concrete
-from jfqi._base.records import record
-from jfqi._model.mdp import MDP
+from jfqi._base import Array, ArrayLike, Bool, Flag, Float, InputError, Int, checks, record
+from jfqi._base.loops import spoil
+from jfqi._base.operators import Operator
+from jfqi._base.packing import Use
+from jfqi._base.precision import argmax, entry_point, is_concrete, namespace, widen
+from jfqi._base.types import PairMask, QTable, QTables, Values
+from jfqi._model.labels import labels_of, mend_labels
+from jfqi._model.mdp import MDP, require_mdp
 
 
 @record
 class Bellman:
-    """A model's backup in the form that jitted code takes. Build it outside `jit`, where P can be packed."""
+    """A model's backup in the form that jitted code takes. Build it outside `jit`, where P can be packed.
 
-    transitions: Matrix
-    mean_reward: Array
-    allowed: Array
-    gamma: Array
+    Attributes:
+        gamma: NaN if any traced input was bad.
+        shares: The policy π whose backup this is; None for the optimal one.
+    """
+
+    transitions: Operator
+    mean_reward: QTable
+    allowed: PairMask
+    gamma: Float[Array, ""]
+    shares: QTable | None = None
 
     @classmethod
-    def of(cls, mdp: MDP, *, wide: bool = False, once: bool = False) -> "Bellman":
-        """`wide` says that many value functions will be backed up at once, and `once` that just one will."""
+    def of(cls, mdp: MDP, use: Use = Use.VECTORS, shares: QTable | None = None, valid: Flag = np.True_) -> Self:
         require_mdp(mdp)
-        mean_reward = mdp.mean_reward.astype(np.float64)
-        return cls(mdp.outcomes.transitions(wide=wide, once=once), mean_reward, mdp.allowed, checks.as_gamma(mdp.gamma))
+        gamma = checks.as_gamma(mdp.gamma, valid if shares is None else valid & (shares >= 0).all())
+        return cls(mdp.outcomes.transitions(use), mdp.mean_reward.astype(np.float64), mdp.allowed, gamma, shares)
 
-    def expected_next(self, v: Array) -> Array:
-        """E[v(s′) | s, a], with no value after an episode ends: `[..., S]` to `[..., S, A]`."""
+    def __call__(self, q: QTables) -> QTables:
+        """T q."""
+        return self.backup(self.values(q))
+
+    def values(self, q: QTables) -> Values:
+        return state_values(q, self.allowed) if self.shares is None else expected_values(q, self.shares)
+
+    def expected_next(self, v: Array) -> QTables:
+        """E[v(s′) | s, a] for `v` `[..., S]`, with no value after an episode ends."""
         return self.transitions.apply(v.astype(jnp.float64)).reshape(*v.shape, -1)
 
-    def backup(self, v: Array) -> Array:
-        """R + γ P v, which is 0 on barred pairs: `[..., S]` to `[..., S, A]`."""
+    def backup(self, v: Values) -> QTables:
+        """R + γ P v, which is 0 on barred pairs."""
         columns = self.backup_columns(v.reshape(-1, v.shape[-1]).T)
         return columns.T.reshape(*v.shape, -1)
 
-    def backup_columns(self, v: Array) -> Array:
-        """`backup` with the batch last, which suits a sparse P: `[S, B]` to `[S·A, B]`."""
-        return self.mean_reward.reshape(-1, 1) + self.gamma * self.transitions.times(v.astype(jnp.float64))
-
-
-def require_mdp(mdp: MDP) -> None:
-    if not isinstance(mdp, MDP):
-        raise ValueError(f"The model must be a jfqi.MDP, not a {type(mdp).__name__}.")
-    if mdp.allowed.ndim != 2:
-        raise ValueError(f"The model is a batch of shape {mdp.allowed.shape}; map over it with jax.vmap.")
+    def backup_columns(self, v: Float[Array, "S B"]) -> Float[Array, "pairs B"]:
+        """`backup` with the batch last, which suits a sparse P."""
+        chex.assert_shape(v, (len(self.allowed), None))
+        return self.mean_reward.reshape(-1, 1) + self.gamma * self.transitions.times(widen(v))
 
 
 def mask_barred(q: Array, allowed: Array, fill: float = -np.inf) -> Array:
-    return jnp.where(jnp.broadcast_to(allowed, q.shape), q, np.array(fill, q.dtype))
+    xp = namespace(q, allowed)
+    return xp.where(xp.broadcast_to(allowed, q.shape), q, np.array(fill, q.dtype))
 
 
-def state_values(q: Array, allowed: Array) -> Array:
-    """V(s) = the max of q(s, ·) over allowed actions, and 0 in terminal states: `[..., S, A]` to `[..., S]`."""
-    return mask_barred(mask_barred(q, allowed).max(-1), allowed.any(-1), 0)
+def on_allowed(q: QTables, allowed: PairMask) -> QTables:
+    """`q` in float64, with 0 on the pairs that cannot be played."""
+    return mask_barred(widen(q), allowed, 0)
 
 
-def greedy(q: Array, allowed: Array) -> Array:
+def as_reported(q: QTables, allowed: PairMask) -> QTables:
+    """`q` as users get it: -inf for a barred action, and 0 in a terminal state."""
+    return mask_barred(mask_barred(q, allowed), allowed.any(-1, keepdims=True), 0)
+
+
+def state_values(q: QTables, allowed: PairMask) -> Values:
+    """V(s) = the max of q(s, ·) over allowed actions, and 0 in terminal states."""
+    return mask_barred(mask_barred(widen(q), allowed).max(-1), allowed.any(-1), 0)
+
+
+def expected_values(q: Float[Array, "... m A"], shares: Float[Array, "m A"]) -> Float[Array, "... m"]:
+    """V(s) = Σ_a π(a | s) q(s, a), whatever q holds for the actions that are not played."""
+    xp = namespace(q, shares)
+    return (mask_barred(widen(q), shares != 0, 0) * xp.broadcast_to(shares, q.shape)).sum(-1)
+
+
+def greedy(q: QTables, allowed: PairMask) -> Int[Array, "... S"]:
     """The lowest best allowed action; 0 in terminal states."""
-    return argmax(mask_barred(q, allowed))
+    return argmax(mask_barred(widen(q), allowed))
 
 
-def all_finite(q: Array, allowed: Array) -> Array:
+def all_finite(q: QTables, allowed: PairMask) -> Bool[Array, "..."]:
     """Whether each table is finite on the allowed pairs. XLA's max can drop NaN, so it cannot tell."""
-    return jnp.isfinite(mask_barred(q, allowed, 0)).all((-2, -1))
+    return namespace(q, allowed).isfinite(mask_barred(q, allowed, 0)).all((-2, -1))
 
 
-def as_tables(name: str, tables: Array, shape: tuple[int, int] | None = None) -> Array:
+def as_tables(name: str, tables: ArrayLike, shape: tuple[int, int] | None = None) -> Array:
     """Floating-point tables `[..., S, A]`, left on their device and in their own precision."""
-    if not isinstance(tables, jax.Array | np.memmap):
+    if not isinstance(tables, jax.Array) or jnp.issubdtype(tables.dtype, jnp.complexfloating):
         tables = checks.as_numbers(name, tables)
-    if jnp.issubdtype(tables.dtype, jnp.complexfloating):
-        raise ValueError(f"{name} must hold real numbers, not values of type {tables.dtype}.")
     if shape is not None and tables.shape[-2:] != shape:
-        raise ValueError(f"{name} has shape {tables.shape}, but its last axes must be [S, A] = {shape}.")
+        raise InputError(f"{name} has shape {tables.shape}, but its last axes must be [S, A] = {shape}.")
     usable = jnp.issubdtype(tables.dtype, jnp.floating) and tables.dtype.isnative and tables.itemsize <= 8
     return tables if usable else tables.astype(np.float64)
 
 
-def require_finite_tables(name: str, tables: Array, allowed: Array) -> None:
-    if is_concrete(tables, allowed):
-        checks.require_finite(name, np.asarray(tables), where=np.asarray(allowed))
+def tables_on(mdp: MDP, name: str, tables: ArrayLike) -> QTables:
+    """Checked tables in a model's ids. One that remembers labels, such as `fit.q`, is matched by them."""
+    labels = labels_of(tables)
+    if labels is not None and labels != mdp.labels:
+        own = np.asarray(tables)
+        state = mdp.labels.states_in(labels, np.arange(mdp.num_states), name, ~mdp.terminal)
+        action = mdp.labels.actions.ids_in(labels.actions, mdp.num_actions)
+        checks.require(
+            (action >= 0) | ~mdp.allowed.any(0),
+            lambda a: f"{name} has no action {mdp.labels.actions[a]!r}. {mend_labels('actions')}",
+        )
+        tables = own[np.ix_(state, action)]
+    tables = as_tables(name, tables, mdp.shape)
+    if is_concrete(tables, mdp.allowed):
+        checks.require_finite(name, np.asarray(tables), where=np.asarray(mdp.allowed))
+    return tables
 
 
-@float64
-def bellman_backup(mdp: MDP, q: Array) -> Array:
+@entry_point
+def bellman_backup(mdp: MDP, q: ArrayLike) -> QTables:
     """(T q)(s, a) = R(s, a) + γ E[max_a′ q(s′, a′)], with no value after an episode ends.
 
     Args:
@@ -93,25 +133,20 @@ def bellman_backup(mdp: MDP, q: Array) -> Array:
         q: Action values, `[S, A]` or a stack `[..., S, A]`. Pairs that are not allowed are ignored, and are
             0 in the result.
     """
-    q = as_tables("q", q, mdp.shape)
-    require_finite_tables("q", q, mdp.allowed)
-    return _backup(Bellman.of(mdp, wide=q.ndim > 2), q)
+    require_mdp(mdp)
+    tables = tables_on(mdp, "q", q)
+    return _backup(Bellman.of(mdp, Use.BATCHES if tables.ndim > 2 else Use.VECTORS), tables)
 
 
 @jax.jit
-def _backup(bellman: Bellman, q: Array) -> Array:
-    backup = bellman.backup(state_values(q, bellman.allowed))
-    return jnp.where(all_finite(q, bellman.allowed)[..., None, None], backup, jnp.nan)
+def _backup(bellman: Bellman, q: QTables) -> QTables:
+    return spoil(all_finite(q, bellman.allowed), bellman(q))
 
 
-@float64
-def greedy_policy(mdp: MDP, q: Array) -> Array:
+@entry_point
+def greedy_policy(mdp: MDP, q: ArrayLike) -> Int[Array, "... S"]:
     """The best allowed action of `q` `[..., S, A]` in each state; ties go to the lowest action."""
-    q = as_tables("q", q, mdp.shape)
-    require_finite_tables("q", q, mdp.allowed)
-    return _greedy_policy(q, mdp.allowed)
-
-
-@jax.jit
-def _greedy_policy(q: Array, allowed: Array) -> Array:
-    return jnp.where(all_finite(q, allowed)[..., None], greedy(q, allowed), -1)
+    require_mdp(mdp)
+    tables = tables_on(mdp, "q", q)
+    policy = spoil(all_finite(tables, mdp.allowed), greedy(tables, mdp.allowed))
+    return mdp.labels.tag(policy) if policy.ndim == 1 else policy

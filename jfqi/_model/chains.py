@@ -6,8 +6,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jfqi._base.matrix import Matrix
-from jfqi._base.precision import EPS, Array
+from jfqi._base import EPS, Array
+from jfqi._base.operators import Operator
 
 # A dense factorisation is indifferent to conditioning. For few states it is also the quickest way, and for
 # some more it takes over if a short iteration fails.
@@ -15,7 +15,7 @@ DIRECT_STATES, _FACTORISABLE_STATES, _TRIAL_ROUNDS = 256, 1024, 3
 _FIRST_STEPS, _MOST_STEPS, _MOST_ROUNDS = 12, 2**14, 200
 
 
-def reaches(chain: Matrix, goal: Array) -> Array:
+def reaches(chain: Operator, goal: Array) -> Array:
     """The states `[S]` from which a state in `goal` is entered with positive probability, or is held."""
 
     def grow(carry: tuple[Array, Array]) -> tuple[Array, Array]:
@@ -25,7 +25,7 @@ def reaches(chain: Matrix, goal: Array) -> Array:
     return lax.while_loop(lambda carry: carry[1], grow, (goal, goal.any() & ~goal.all()))[0]
 
 
-def chain_values(chain: Matrix, discount: Array, reward: Array, guess: Array, slack: Array = 0.0) -> Array:
+def chain_values(chain: Operator, discount: Array, reward: Array, guess: Array, slack: Array = 0.0) -> Array:
     """Solves v = reward + discount ⊙ (chain v), for a chain that is discounted or ends; NaN on failure.
 
     Args:
@@ -47,12 +47,12 @@ def chain_values(chain: Matrix, discount: Array, reward: Array, guess: Array, sl
     return lax.cond(jnp.isfinite(v).all(), lambda: v, factorise)
 
 
-def _iterate(chain: Matrix, discount: Array, reward: Array, guess: Array, slack: Array, most_rounds: int) -> Array:
+def _iterate(chain: Operator, discount: Array, reward: Array, guess: Array, slack: Array, most_rounds: int) -> Array:
     def step(v: Array) -> Array:
         return discount * chain.apply(v)
 
     def enough(v: Array) -> Array:
-        rounding = (4 + np.sqrt(len(chain.weight))) * EPS * jnp.maximum(_size(v), _size(reward))
+        rounding = (4 + np.sqrt(min(chain.longest_sum, len(reward), 1024))) * EPS * jnp.maximum(_size(v), _size(reward))
         return jnp.maximum(slack, rounding)
 
     def improve(carry: Any) -> Any:

@@ -1,16 +1,18 @@
 """A log collapses to counts, and counts are an MDP."""
 
+import dataclasses
 from collections.abc import Iterable
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 
-from jfqi._base import checks
-from jfqi._base.loops import bucket, segment_sum
-from jfqi._base.precision import Array, in_float64, is_concrete, namespace
-from jfqi._base.records import record
-from jfqi._model.data import Dataset
-from jfqi._model.mdp import MDP, require_table_fits
+from jfqi._base import Array, ArrayLike, Flag, Float, InputError, Int, Scalar, checks, record, static
+from jfqi._base.loops import bucket, pad_rows, segment_sum, spoil
+from jfqi._base.precision import as_array, in_float64, is_concrete, namespace
+from jfqi._base.types import PairMask, QTable
+from jfqi._model.data import Dataset, require_log
+from jfqi._model.labels import Labels
+from jfqi._model.mdp import MDP, require_mdp, require_table_fits
 from jfqi._model.outcomes import Outcomes
 
 # Logs on so few cells keep the empty ones, so that all such logs share a compilation.
@@ -23,27 +25,62 @@ class Counts:
 
     Attributes:
         outcomes: The observed frequencies, with the mean reward of each (s, a, s′ or ending).
-        visits: Rows for each pair, `[S, A]`.
-        allowed: The pairs that may enter a max, `[S, A]`.
+        visits: Rows for each pair.
+        allowed: The pairs that may enter a max.
         noise: The mean square of the rewards around their outcome's mean. NaN marks bad traced input.
+        labels: Those of the log.
     """
 
     outcomes: Outcomes
-    visits: Array
-    allowed: Array
-    noise: Array
+    visits: QTable
+    allowed: PairMask
+    noise: Scalar
+    labels: Labels = static(default=Labels(), kw_only=True, repr=False)
+
+    @classmethod
+    def unlimited(cls, mdp: MDP) -> "Counts":
+        """A model, as unlimited data spread evenly over its pairs."""
+        require_mdp(mdp)
+        return cls(mdp.outcomes, mdp.allowed.astype(np.float64), mdp.allowed, 0 * mdp.gamma, labels=mdp.labels)
 
     @property
-    def rho(self) -> Array:
-        """The share of the rows that each pair has, `[S, A]`."""
+    def rho(self) -> QTable:
+        """The share of the rows that each pair has."""
         return self.visits / self.visits.sum()
 
     @in_float64
-    def as_mdp(self, gamma: Array) -> MDP:
+    def as_mdp(self, gamma: ArrayLike) -> MDP:
         """The counted model. A pair with no rows pays 0 and ends; the start law is that of the rows."""
-        gamma = checks.as_gamma(gamma, self.noise == self.noise)
+        gamma = checks.as_gamma(gamma, as_array(self.noise) >= 0)
         mean_reward = self.outcomes.expectation(self.outcomes.reward)
-        return MDP(self.outcomes, mean_reward, self.allowed, self.rho.sum(1), gamma)
+        return MDP(self.outcomes, mean_reward, self.allowed, self.rho.sum(1), gamma, labels=self.labels)
+
+    def in_ids_of(self, labels: Labels, shape: tuple[int, int], owner: str) -> "Counts":
+        """As `Dataset.in_ids_of`."""
+        if labels == self.labels:
+            return self
+        seen = self.outcomes
+        number = np.ravel(self.visits)[seen.pair] * seen.probability
+        state, action = np.divmod(seen.pair, seen.shape[1])
+        rows = Dataset(state, action, seen.reward, seen.next_state, seen.done, allowed=self.allowed, labels=self.labels)
+        rows = rows.take(number > 0).in_ids_of(labels, shape, owner)
+        cells, allowed = _cells_of(rows, shape)
+        counts = _counts_of(_merge(cells._replace(number=number[number > 0]), shape), shape, allowed, labels)
+        return dataclasses.replace(counts, noise=self.noise)
+
+
+class _Cells(NamedTuple):
+    """Rows, or runs of rows with the same pair and target, which is the next state or S for an ending.
+
+    Attributes:
+        spread: The squared deviations of the rewards that their means hide, summed.
+    """
+
+    pair: Int[Array, " K"]
+    target: Int[Array, " K"]
+    number: Float[Array, " K"]
+    reward: Float[Array, " K"]
+    spread: Scalar = 0.0
 
 
 @in_float64
@@ -51,69 +88,43 @@ def count(data: Dataset | Counts | Iterable[Dataset], shape: tuple[int, int] | N
     """Counts a log once, so that no later cost depends on its length.
 
     Args:
-        data: A log of state ids, or any iterable of such logs, of which one is held at a time.
+        data: A log of state ids, or any iterable of such logs. Later parts are matched to the first one's labels.
         shape: (S, A). By default that of `data.allowed`, or else the largest ids tell.
     """
-    return tally_rows(data, shape, merge=True)
-
-
-def tally_rows(data: Dataset | Counts | Iterable[Dataset], shape: tuple[int, int] | None, merge: bool) -> Counts:
-    """`count`. Without `merge`, rows may stay separate and unsorted outcomes, which is quicker for one backup."""
     if isinstance(data, Counts):
         if shape is not None and shape != data.outcomes.shape:
-            raise ValueError(f"The counts have shape (S, A) = {data.outcomes.shape}, not {shape}.")
+            raise InputError(f"The counts have shape (S, A) = {data.outcomes.shape}, not {shape}.")
         return data
-    if shape is None and not isinstance(data, Dataset):
-        raise ValueError("Pass a Dataset, or an iterable of them together with shape=(S, A).")
-    shape = require_table_fits(shape or table_shape(data))  # type: ignore[arg-type]
-    cells = shape[0] * shape[1] * (shape[0] + 1)
-    entries: Any = None
-    noise = 0.0
-    for part in [data] if isinstance(data, Dataset) else data:
-        allowed, valid = _check(part, shape)
-        xp = namespace(part)
-        state, action, next_state, done, reward = map(
-            xp.asarray, (part.state, part.action, part.next_state, part.done, part.reward)
-        )
-        target = xp.where(done, shape[0], next_state)
-        rows: Any = (state * shape[1] + action, target, np.ones(len(part)), reward.astype(np.float64, copy=False))
-        if entries is not None:
-            rows = tuple(xp.concatenate(both) for both in zip(entries, rows, strict=True))
-        entries, spread = _merge(rows, shape[0] + 1, cells, sort=merge or part is not data)
-        noise = noise + xp.where(valid, spread, np.nan)
-    if entries is None:
-        raise ValueError("The log is empty: it needs at least one row.")
-    pair, target, number, reward = entries
-    xp = namespace(entries)
-    visits = segment_sum(number, pair, shape[0] * shape[1])
-    done = target == shape[0]
-    probability = number / xp.maximum(visits, 1)[pair]
-    outcomes = Outcomes(pair, target * ~done, probability, reward, done, shape)
-    return Counts(outcomes, visits.reshape(shape), allowed, noise / visits.sum())
+    if isinstance(data, Dataset):
+        return _count_parts([data], require_table_fits(shape or table_shape(data)))
+    if shape is None or not isinstance(data, Iterable):
+        raise InputError(f"Pass a jfqi.Dataset, or an iterable of them with shape=(S, A); got a {type(data).__name__}.")
+    return _count_parts(data, require_table_fits(shape))
+
+
+def count_for_one_backup(data: Dataset | Counts, shape: tuple[int, int]) -> Counts:
+    """`count`, but the rows of a sparse log stay separate outcomes: one product does not repay a sort."""
+    if not isinstance(data, Dataset) or _is_crowded(shape, len(data)):
+        return count(data, shape)
+    cells, allowed = _cells_of(data, require_table_fits(shape))
+    return _counts_of(cells, shape, allowed, data.labels)
 
 
 def table_shape(data: Dataset | Counts) -> tuple[int, int]:
     """The least (S, A) that holds a log of ids."""
-    if data.allowed is not None:
-        return data.allowed.shape
-    assert isinstance(data, Dataset)
+    if isinstance(data, Counts):
+        return data.outcomes.shape
     _require_state_ids(data)
+    if data.allowed is not None:
+        return data.allowed.shape[0], data.allowed.shape[1]
     if not is_concrete(data):
-        raise ValueError("A traced log cannot tell the number of states and actions; pass shape=(S, A).")
-    last_state = max(data.state.max(), np.max(data.next_state, where=~np.asarray(data.done), initial=0))
+        raise InputError("A traced log cannot tell the number of states and actions; pass shape=(S, A).")
+    last_state = max(np.max(data.state), np.max(data.next_state, where=~np.asarray(data.done), initial=0))
     return int(last_state) + 1, int(data.action.max()) + 1
 
 
-def _require_state_ids(data: Any) -> None:
-    if not isinstance(data, Dataset):
-        raise ValueError(f"The log must be a jfqi.Dataset, not a {type(data).__name__}.")
-    if data.action.ndim != 1:
-        raise ValueError(f"The log is a batch of shape {data.action.shape}; map over it with jax.vmap.")
-    if data.has_features:
-        raise ValueError("The log's states are feature vectors, but a table of values needs state ids.")
-
-
-def _check(data: Dataset, shape: tuple[int, int]) -> tuple[Array, Array]:
+def check_rows(data: Dataset, shape: tuple[int, int]) -> tuple[PairMask, Flag]:
+    """Checks that a log of ids fits (S, A). Returns the allowed pairs, and whether traced rows fit."""
     _require_state_ids(data)
     valid = checks.require_ids("state", data.state, shape[0])
     valid &= checks.require_ids("action", data.action, shape[1])
@@ -125,42 +136,89 @@ def _check(data: Dataset, shape: tuple[int, int]) -> tuple[Array, Array]:
     if not (is_concrete(data.allowed) and data.allowed.all()):
         valid &= checks.require(
             namespace(data).asarray(data.allowed)[data.state, data.action],
-            lambda row: f"row {row} plays action {data.action[row]}, barred in state {data.state[row]}.",
+            lambda row: f"row {row} plays a barred pair: {data.labels.pair(data.state[row], data.action[row])}.",
         )
     return data.allowed, valid
 
 
+def _require_state_ids(data: Dataset) -> None:
+    require_log(data)
+    if data.has_features:
+        raise InputError("The log's states are feature vectors, but a table of values needs state ids.")
+
+
+def _count_parts(parts: Iterable[Dataset], shape: tuple[int, int]) -> Counts:
+    held: list[_Cells] = []
+    labels = None
+    for part in parts:
+        require_log(part)
+        labels = labels or part.labels
+        cells, allowed = _cells_of(part.in_ids_of(labels, shape, "The log's first part"), shape)
+        held.append(cells)
+        # Merging only once the new rows outnumber the merged cells keeps the total work linear.
+        if sum(len(cells.pair) for cells in held[1:]) >= len(held[0].pair):
+            held = [_merge(_join(held), shape)]
+    if labels is None:
+        raise InputError("The log is empty: it needs at least one row.")
+    return _counts_of(_merge(_join(held), shape), shape, allowed, labels)
+
+
+def _cells_of(data: Dataset, shape: tuple[int, int]) -> tuple[_Cells, PairMask]:
+    allowed, valid = check_rows(data, shape)
+    xp = namespace(data)
+    pair = xp.asarray(data.state) * shape[1] + xp.asarray(data.action)
+    target = xp.where(data.done, shape[0], data.next_state)
+    cells = _Cells(pair, target, np.ones(len(data)), xp.asarray(data.reward, np.float64), spoil(valid, np.float64(0)))
+    return cells, allowed
+
+
+def _join(parts: list[_Cells]) -> _Cells:
+    if len(parts) == 1:
+        return parts[0]
+    *columns, spreads = zip(*parts, strict=True)
+    return _Cells(*map(namespace(parts).concatenate, columns), sum(spreads))
+
+
+def _is_crowded(shape: tuple[int, int], rows: int) -> bool:
+    return shape[0] * shape[1] * (shape[0] + 1) <= max(_KEEP_EMPTY, rows)
+
+
 @np.errstate(over="ignore", invalid="ignore")
-def _merge(entries: tuple[Array, ...], targets: int, cells: int, sort: bool) -> Any:
-    """Joins the entries that share a cell, and returns the squared reward spread that this hides."""
-    pair, target, number, reward = entries
-    xp, size = namespace(entries), len(pair)
-    crowded = cells <= max(_KEEP_EMPTY, size)
-    if not crowded and not (xp is np and sort):
-        return _padded(*entries) if xp is np else entries, 0.0
-    cell = pair.astype(np.int64) * targets + target
-    if crowded:
-        distinct, slot = np.arange(cells), cell
+def _merge(cells: _Cells, shape: tuple[int, int]) -> _Cells:
+    """Joins the entries that share a cell. Traced ones can be joined only where there is a slot for every cell."""
+    xp = namespace(cells)
+    pair, target, number, reward, spread = cells
+    targets = shape[0] + 1
+    size = shape[0] * shape[1] * targets
+    slot = pair.astype(np.int64) * targets + target
+    if _is_crowded(shape, len(pair)):
+        distinct = np.arange(size)
+    elif xp is np:
+        slot, order = _sort(np.asarray(slot), size)
+        fresh = np.append(True, slot[1:] != slot[:-1])
+        distinct = slot[fresh]
+        slot = np.cumsum(fresh) - 1
+        number = number.take(order)
+        reward = reward.take(order)
     else:
-        cell, order = _sort(cell, cells)
-        fresh = np.concatenate([[True], cell[1:] != cell[:-1]])
-        distinct, slot, number, reward = cell[fresh], np.cumsum(fresh) - 1, number.take(order), reward.take(order)
+        return cells
     total = segment_sum(number, slot, len(distinct))
-    mean = segment_sum(number * reward, slot, len(distinct)) / xp.maximum(total, 1)
-    gap = reward - mean[slot]
+    divisor = xp.where(total > 0, total, 1)
+    mean = segment_sum(number * reward, slot, len(distinct)) / divisor
     # A second pass removes the rounding of the long sum, so that equal rewards keep their exact value.
+    gap = reward - mean[slot]
     weighted_gap = number * gap
-    mean = mean + segment_sum(weighted_gap, slot, len(distinct)) / xp.maximum(total, 1)
+    mean = mean + segment_sum(weighted_gap, slot, len(distinct)) / divisor
     if xp is np and not np.isfinite(mean).all():
-        raise ValueError("The sum of the rewards overflows float64; scale the rewards down.")
-    if xp is np and cells > _KEEP_EMPTY and crowded:
-        distinct, mean, total = distinct[total > 0], mean[total > 0], total[total > 0]
-    pair = distinct // targets
-    merged = (pair.astype(np.int32), (distinct - pair * targets).astype(np.int32), total, mean)
-    return _padded(*merged) if xp is np and cells > _KEEP_EMPTY else merged, (weighted_gap * gap).sum()
+        raise InputError("The sum of the rewards overflows float64; scale the rewards down.")
+    kept = total > 0 if xp is np and len(distinct) == size > _KEEP_EMPTY else slice(None)
+    pair = distinct[kept] // targets
+    target = distinct[kept] - pair * targets
+    spread = spread + (weighted_gap * gap).sum()
+    return _Cells(pair.astype(np.int32), target.astype(np.int32), total[kept], mean[kept], spread)
 
 
-def _sort(cell: Array, cells: int) -> tuple[Array, Array]:
+def _sort(cell: np.ndarray, cells: int) -> tuple[np.ndarray, np.ndarray]:
     """The sorted cells and their order. Sorting bare integers, with the row in the low bits, beats `argsort`."""
     bits = len(cell).bit_length()
     if cells << bits >= 2**63:
@@ -172,8 +230,13 @@ def _sort(cell: Array, cells: int) -> tuple[Array, Array]:
     return cell >> bits, cell & (2**bits - 1)
 
 
-def _padded(*columns: Array) -> tuple[Array, ...]:
-    """Adds entries of no weight to the last pair, so that logs of similar size share a compilation."""
-    padding = bucket(len(columns[0])) - len(columns[0])
-    fills = (columns[0][-1], 0, 0, 0)
-    return tuple(np.concatenate([c, np.full(padding, fill, c.dtype)]) for c, fill in zip(columns, fills, strict=True))
+def _counts_of(cells: _Cells, shape: tuple[int, int], allowed: PairMask, labels: Labels) -> Counts:
+    xp = namespace(cells)
+    # Entries of no weight are added to the last pair, so that logs of similar size share a compilation.
+    size = bucket(len(cells.pair)) if xp is np and not _is_crowded(shape, 0) else len(cells.pair)
+    pair = pad_rows(cells.pair, size)
+    target, number, reward = (pad_rows(column, size, 0) for column in (cells.target, cells.number, cells.reward))
+    visits = segment_sum(number, pair, shape[0] * shape[1])
+    done = target == shape[0]
+    outcomes = Outcomes(pair, target * ~done, number / xp.maximum(visits, 1)[pair], reward, done, shape)
+    return Counts(outcomes, visits.reshape(shape), allowed, cells.spread / visits.sum(), labels=labels)

@@ -1,12 +1,15 @@
 """Logs of transitions."""
 
 import dataclasses
+from typing import Self
 
 import numpy as np
 
-from jfqi._base.checks import as_flags, as_ids, as_numbers, require, require_finite, require_shape
-from jfqi._base.precision import Array, in_float64
-from jfqi._base.records import record
+from jfqi._base import Array, ArrayLike, Bool, Flag, Float, InputError, Int, checks, record, static
+from jfqi._base.checks import as_flags, as_ids, as_numbers, require_finite, require_shape
+from jfqi._base.precision import in_float64
+from jfqi._base.types import PairMask
+from jfqi._model.labels import Labels, mend_labels
 
 
 @record
@@ -15,25 +18,25 @@ class Dataset:
 
     Attributes:
         state: Ids `[n]`, or features `[n, d]`.
-        action: Ids, `[n]`.
-        reward: `[n]`.
+        action: Ids.
         next_state: Like `state`. It is never read where `done` holds.
-        done: Whether the episode truly ended, `[n]`; by default never. A time limit is not an ending.
-        episode: The episode of each row, `[n]`, with an episode's rows in order; None for independent rows.
-        allowed: For ids, the pairs that may enter a max, `[S, A]`; None for all. `sample` and `rollout`
-            copy it from the model.
+        done: Whether the episode truly ended; by default never. A time limit is not an ending.
+        episode: The episode of each row, with an episode's rows in order; None for independent rows.
+        allowed: For ids, the pairs that may enter a max; None for all. `sample` and `rollout` copy it from the model.
+        labels: What the ids and features stand for. The readers set them, and so does sampling from a read model.
 
     >>> len(Dataset(state=[0, 1], action=[0, 0], reward=[0.0, 1.0], next_state=[1, 1], done=[0, 1]))
     2
     """
 
     state: Array
-    action: Array
-    reward: Array
+    action: Int[Array, " n"]
+    reward: Float[Array, " n"]
     next_state: Array
-    done: Array = None
-    episode: Array = None
-    allowed: Array = dataclasses.field(default=None, kw_only=True)
+    done: Bool[Array, " n"] = None  # type: ignore[assignment]
+    episode: Int[Array, " n"] | None = None
+    allowed: PairMask | None = dataclasses.field(default=None, kw_only=True)
+    labels: Labels = static(default=Labels(), kw_only=True, repr=False)
 
     def __post_init__(self) -> None:
         vars(self).update(self._checked_columns())
@@ -42,10 +45,10 @@ class Dataset:
     def _checked_columns(self) -> dict[str, Array]:
         state = as_numbers("state", self.state)
         if state.ndim not in (1, 2) or 0 in state.shape[1:]:
-            raise ValueError(f"state has shape {state.shape}, but must be ids [n] or features [n, d].")
+            raise InputError(f"state has shape {state.shape}, but must be ids [n] or features [n, d].")
         rows = len(state)
         if rows == 0:
-            raise ValueError("The log is empty: it needs at least one row.")
+            raise InputError("The log is empty: it needs at least one row.")
 
         def column(name: str) -> Array:
             values = as_numbers(name, getattr(self, name))
@@ -53,22 +56,20 @@ class Dataset:
             require_shape(name, values, (rows,), "one entry per row, [n]")
             return values
 
-        action, reward = as_ids("action", column("action")), column("reward").astype(np.float64)
         done = np.zeros(rows, bool) if self.done is None else as_flags("done", column("done"))
-        next_state = as_numbers("next_state", self.next_state)
-        require_shape("next_state", next_state, state.shape, "shaped like state")
-        require_finite("reward", reward)
-        _require_not_negative("action", action)
+        columns = {"state": state, "next_state": as_numbers("next_state", self.next_state), "done": done}
+        columns["action"] = _as_log_ids("action", column("action"))
+        columns["reward"] = column("reward").astype(np.float64)
+        require_finite("reward", columns["reward"])
+        require_shape("next_state", columns["next_state"], state.shape, "shaped like state")
         if state.ndim == 1:
-            state, next_state = as_ids("state", state), as_ids("next_state", next_state)
-            _require_not_negative("state", state)
-            _require_not_negative("next_state", next_state, unless=done)
+            columns["state"] = _as_log_ids("state", state)
+            columns["next_state"] = _as_log_ids("next_state", columns["next_state"], unless=done)
         else:
-            dtype = np.result_type(state.dtype, next_state.dtype, np.float32)
-            state, next_state = state.astype(dtype), next_state.astype(dtype)
-            require_finite("state", state)
-            require_finite("next_state", next_state)
-        columns = {"state": state, "action": action, "reward": reward, "next_state": next_state, "done": done}
+            dtype = np.result_type(state.dtype, columns["next_state"].dtype, np.float32)
+            for name in ("state", "next_state"):
+                columns[name] = columns[name].astype(dtype)
+                require_finite(name, columns[name])
         if self.episode is not None:
             columns["episode"] = as_ids("episode", column("episode"))
         if self.allowed is not None:
@@ -82,11 +83,46 @@ class Dataset:
     def has_features(self) -> bool:
         return self.state.ndim > self.action.ndim
 
-    def take(self, rows: Array) -> "Dataset":
+    @property
+    def doubt(self) -> str | None:
+        """Why no bound may rest on this log's endings, if its reader had to guess at them."""
+        return None
+
+    def take(self, rows: ArrayLike | slice) -> Self:
         """The log made of the given rows: a slice, indices or a mask. Labels and a file's summary are kept."""
         names = ("state", "action", "reward", "next_state", "done", *["episode"] * (self.episode is not None))
         return dataclasses.replace(self, **{name: getattr(self, name)[rows] for name in names})
 
+    def in_ids_of(self, labels: Labels, shape: tuple[int, int], owner: str) -> Self:
+        """The same rows under other labels, those of `owner`, which has (S, A) pairs."""
+        if (labels.states.labels, labels.actions.labels) == (self.labels.states.labels, self.labels.actions.labels):
+            return self
+        action = self.labels.actions.ids_in(labels.actions, int(self.action.max()) + 1)[self.action]
+        checks.require(
+            action >= 0,
+            lambda row: f"{owner} has no action {self.labels.actions[self.action[row]]!r}. {mend_labels('actions')}",
+        )
+        state = self.labels.states_in(labels, self.state, owner)
+        next_state = self.labels.states_in(labels, np.where(self.done, self.state, self.next_state), owner)
+        allowed = np.ones(shape, bool)
+        if self.allowed is not None:
+            barred = np.argwhere(~self.allowed)
+            states = self.labels.states.ids_in(labels.states, self.allowed.shape[0])[barred[:, 0]]
+            actions = self.labels.actions.ids_in(labels.actions, self.allowed.shape[1])[barred[:, 1]]
+            shared = (states >= 0) & (states < shape[0]) & (actions >= 0) & (actions < shape[1])
+            allowed[states[shared], actions[shared]] = False
+        return dataclasses.replace(
+            self, state=state, action=action, next_state=next_state, allowed=allowed, labels=labels
+        )
 
-def _require_not_negative(name: str, ids: Array, unless: Array = False) -> None:
-    require((ids >= 0) | unless, lambda row: f"{name}[{row}] is {ids[row]}, out of range: ids start at 0.")
+
+def _as_log_ids(name: str, values: Array, unless: Flag = np.False_) -> Array:
+    ids = as_ids(name, values)
+    checks.require((ids >= 0) | unless, lambda row: f"{name}[{row}] is {ids[row]}, out of range: ids start at 0.")
+    return ids
+
+
+def require_log(data: Dataset) -> None:
+    checks.require_type("The log", data, Dataset)
+    if data.action.ndim != 1:
+        raise InputError(f"The log is a batch of shape {data.action.shape}; map over it with jax.vmap.")

@@ -1,16 +1,19 @@
 """Finite Markov decision processes, and the checked ways to build one."""
 
 import dataclasses
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
-from jfqi._base import checks
+from jfqi._base import Array, ArrayLike, Bool, Flag, Float, InputError, checks, record, static
 from jfqi._base.checks import as_flags, as_ids, as_numbers, require, require_shape
+from jfqi._base.errors import option
 from jfqi._base.loops import segment_sum
-from jfqi._base.precision import Array, in_float64, is_concrete, namespace
-from jfqi._base.records import record
+from jfqi._base.precision import in_float64, is_concrete, namespace
+from jfqi._base.types import PairMask, QTable
+from jfqi._model.labels import Labels
 from jfqi._model.outcomes import Outcomes
+from jfqi._model.toy_text import read_toy_text
 
 MAX_PAIRS = 2**28
 # Up to this many cells the zeros of P are kept, so that models of one size stack for `vmap`.
@@ -23,20 +26,23 @@ class MDP:
 
     Attributes:
         outcomes: The sparse dynamics.
-        mean_reward: R(s, a), `[S, A]`; 0 where the pair is not allowed.
-        allowed: The pairs that can be played, `[S, A]`. A terminal state has none, and its value is 0.
-        start: The law of the first state, `[S]`.
+        mean_reward: R(s, a); 0 where the pair is not allowed.
+        allowed: The pairs that can be played. A terminal state has none, and its value is 0.
+        start: The law of the first state.
         gamma: The discount. NaN marks a model that was built under a trace from bad input.
+        labels: What the ids stand for, in a model that was read from a file.
     """
 
     outcomes: Outcomes
-    mean_reward: Array
-    allowed: Array
-    start: Array
-    gamma: Array
+    mean_reward: QTable
+    allowed: PairMask
+    start: Float[Array, " S"]
+    gamma: Float[Array, ""]
+    labels: Labels = static(default=Labels(), kw_only=True, repr=False)
 
     @property
     def shape(self) -> tuple[int, int]:
+        """(S, A)."""
         return self.outcomes.shape
 
     @property
@@ -48,85 +54,87 @@ class MDP:
         return self.shape[1]
 
     @property
-    def terminal(self) -> Array:
-        """The states that have no action, `[S]`."""
+    def terminal(self) -> Bool[Array, " S"]:
+        """The states that have no action."""
         return ~self.allowed.any(-1)
 
+    @property
+    def valid(self) -> Flag:
+        """False for a model that was built under a trace from bad input."""
+        return self.gamma >= 0
+
     @in_float64
-    def with_gamma(self, gamma: Array) -> "MDP":
+    def with_gamma(self, gamma: ArrayLike) -> Self:
         """The same model under another discount, which may be traced."""
-        return dataclasses.replace(self, gamma=checks.as_gamma(gamma, self.gamma == self.gamma))
+        return dataclasses.replace(self, gamma=checks.as_gamma(gamma, self.valid))
 
     @classmethod
     @in_float64
     def from_arrays(
         cls,
-        P: Array,
-        R: Array,
+        P: ArrayLike,
+        R: ArrayLike,
         *,
-        gamma: Array,
-        start: Array = None,
-        terminal: Array = None,
-        allowed: Array = None,
-        layout: str = "sas",
+        gamma: ArrayLike,
+        start: ArrayLike | None = None,
+        terminal: ArrayLike | None = None,
+        allowed: ArrayLike | None = None,
+        layout: str | None = None,
     ) -> "MDP":
-        """Builds a model from dense arrays. Works under `jit` and `vmap`.
+        """Builds a model from arrays. Works under `jit` and `vmap`.
 
         Args:
-            P: Transition probabilities, `[S, A, S]`, or `[A, S, S]` with `layout="ass"`.
+            P: Transition probabilities, `[S, A, S]` or `[A, S, S]`.
             R: Rewards, `[S, A]` or shaped like `P`. In `[S, A]` rewards, -inf bars the action.
             gamma: The discount, in [0, 1].
             start: The law of the first state, `[S]`; by default uniform over non-terminal states.
             terminal: `[S]` flags. Entering such a state ends the episode; its rows are ignored.
             allowed: `[S, A]` flags. A barred action never enters a max; its row is ignored.
-            layout: The order of `P`'s axes.
+            layout: The order of `P`'s axes, "sas" or "ass". It is needed only where the arrays cannot tell.
 
         >>> MDP.from_arrays([[[1.0], [1.0]]], [[0.0, 1.0]], gamma=0.5).shape
         (1, 2)
         """
-        if layout not in ("sas", "ass"):
-            raise ValueError(f"layout is {layout!r}; it must be 'sas' or 'ass'.")
         xp = namespace(P, R, terminal, allowed)
-        P, R = xp.asarray(as_numbers("P", P)), xp.asarray(as_numbers("R", R, np.float64))
-        if P.ndim != 3 or P.shape[2] != P.shape[0 if layout == "sas" else 1] or P.size == 0:
-            raise ValueError(
-                f"P has shape {P.shape}, but must be [S, A, S], or [A, S, S] with layout='ass'; layout is {layout!r}."
-            )
-        if layout == "ass":
-            P, R = P.swapaxes(0, 1), R.swapaxes(0, 1) if R.ndim == 3 else R
-        S, A = P.shape[:2]
-        if R.shape not in ((S, A), P.shape):
-            raise ValueError(f"R has shape {R.shape}, but must be [S, A] = {(S, A)} or shaped like P.")
-        terminal = xp.zeros(S, bool) if terminal is None else xp.asarray(as_flags("terminal", terminal))
-        require_shape("terminal", terminal, (S,), "[S]")
-        allowed = xp.ones((S, A), bool) if allowed is None else xp.asarray(as_flags("allowed", allowed))
-        require_shape("allowed", allowed, (S, A), "[S, A]")
-        allowed = allowed & ~terminal[:, None] & (-np.inf != R if R.ndim == 2 else True)
+        law = xp.asarray(as_numbers("P", P))
+        rewards = xp.asarray(as_numbers("R", R, np.float64))
+        if _layout_of(law, rewards, layout) == "ass":
+            law = law.swapaxes(0, 1)
+            rewards = rewards.swapaxes(0, 1) if rewards.ndim == 3 else rewards
+        S, A = law.shape[:2]
+        if rewards.shape not in ((S, A), law.shape):
+            raise InputError(f"R has shape {np.shape(R)}, but must be [S, A] = {(S, A)} or shaped like P.")
+        ends = xp.zeros(S, bool) if terminal is None else xp.asarray(as_flags("terminal", terminal))
+        require_shape("terminal", ends, (S,), "[S]")
+        playable = xp.ones((S, A), bool) if allowed is None else xp.asarray(as_flags("allowed", allowed))
+        require_shape("allowed", playable, (S, A), "[S, A]")
+        playable = playable & ~ends[:, None] & (rewards != -np.inf if rewards.ndim == 2 else True)
         valid = require(
-            allowed.any(1) | terminal,
+            playable.any(1) | ends,
             lambda s: f"state {s} has no allowed action; allow one, or mark the state as terminal.",
         )
-        every = P.size <= _KEEP_ZEROS or xp is not np
-        cell = xp.arange(P.size) if every else np.flatnonzero((P != 0) & allowed[..., None])
-        pair, next_state = cell // S, cell % S
-        played = allowed.ravel()[pair]
-        probability = xp.where(played, P.ravel()[cell], 0).astype(np.float64)
-        reward = xp.where(played, R.ravel()[pair if R.ndim == 2 else cell], 0)
-        return _assemble(pair, next_state, probability, reward, False, allowed, gamma, start, valid)
+        keeps_zeros = law.size <= _KEEP_ZEROS or xp is not np
+        cell = xp.arange(law.size) if keeps_zeros else np.flatnonzero((law != 0) & playable[..., None])
+        pair, next_state = divmod(cell, S)
+        played = playable.ravel()[pair]
+        probability = xp.where(played, law.ravel()[cell], 0).astype(np.float64)
+        reward = xp.where(played, rewards.ravel()[pair if rewards.ndim == 2 else cell], 0)
+        outcomes = Outcomes(pair, next_state, probability, reward, np.zeros(len(pair), bool), (S, A))
+        return _assemble(outcomes, playable, gamma, start, valid)
 
     @classmethod
     @in_float64
     def from_outcomes(
         cls,
-        state: Array,
-        action: Array,
-        next_state: Array,
-        probability: Array,
-        reward: Array,
-        done: Array = None,
+        state: ArrayLike,
+        action: ArrayLike,
+        next_state: ArrayLike,
+        probability: ArrayLike,
+        reward: ArrayLike,
+        done: ArrayLike | None = None,
         *,
-        gamma: Array,
-        start: Array = None,
+        gamma: ArrayLike,
+        start: ArrayLike | None = None,
         shape: tuple[int, int] | None = None,
     ) -> "MDP":
         """Builds a sparse model from one entry per outcome, each argument being `[K]`.
@@ -147,86 +155,83 @@ class MDP:
         """
         ids = {"state": state, "action": action, "next_state": next_state}
         columns = {name: as_ids(name, value) for name, value in ids.items()}
+        size = columns["state"].size
+        if size == 0:
+            raise InputError("The model is empty: it needs at least one outcome.")
         columns["probability"] = as_numbers("probability", probability, np.float64)
         columns["reward"] = as_numbers("reward", reward, np.float64)
-        size = columns["state"].size
         columns["done"] = np.zeros(size, bool) if done is None else as_flags("done", done)
-        if size == 0:
-            raise ValueError("The model is empty: it needs at least one outcome.")
         for name, column in columns.items():
             require_shape(name, column, (size,), "one entry per outcome, [K]")
-        state, action, next_state, probability, reward, done = columns.values()
+        source, act, target, *rest = columns.values()
         if shape is None:
-            if not is_concrete(state, action, next_state):
-                raise ValueError("Traced ids cannot tell the model's size; pass shape=(S, A).")
-            shape = (max(int(state.max()), int(next_state.max()), 0) + 1, max(int(action.max()), 0) + 1)
+            if not is_concrete(source, act, target):
+                raise InputError("Traced ids cannot tell the model's size; pass shape=(S, A).")
+            shape = (max(int(source.max()), int(target.max()), 0) + 1, max(int(act.max()), 0) + 1)
         S, A = require_table_fits(shape)
-        valid = checks.require_ids("state", state, S) & checks.require_ids("action", action, A)
-        valid &= checks.require_ids("next_state", next_state, S)
-        pair = state * A + action
+        valid = checks.require_ids("state", source, S) & checks.require_ids("action", act, A)
+        valid &= checks.require_ids("next_state", target, S)
+        pair = source * A + act
         order = namespace(pair).argsort(pair, stable=True)
         allowed = segment_sum(np.ones(size), pair, S * A).reshape(S, A) > 0
-        xp = namespace(columns)
-        entries = (xp.asarray(column)[order] for column in (pair, next_state, probability, reward, done))
-        pair, next_state, probability, reward, done = entries
-        return _assemble(pair, next_state, probability, reward, done, allowed, gamma, start, valid)
+        entries = (namespace(columns).asarray(column)[order] for column in (pair, target, *rest))
+        return _assemble(Outcomes(*entries, shape=(S, A)), allowed, gamma, start, valid)  # type: ignore[misc]
 
     @classmethod
-    def from_gymnasium(cls, env: Any, *, gamma: Array) -> "MDP":
+    def from_gymnasium(cls, env: Any, *, gamma: ArrayLike) -> "MDP":
         """Reads the table `env.unwrapped.P` of a toy-text environment, and its start law."""
-        env = getattr(env, "unwrapped", env)
-        if not hasattr(env, "P"):
-            raise ValueError(
-                f"{type(env).__name__} has no transition table P. Only tabular environments, "
-                "such as FrozenLake-v1, CliffWalking-v1 and Taxi, can be read as a model."
-            )
-        rows = [
-            (state, action, next_state, probability, reward, done)
-            for state in range(len(env.P))
-            for action, outcomes in _items(env.P[state])
-            for probability, next_state, reward, done in outcomes
-        ]
-        start = getattr(env, "initial_state_distrib", None)
-        return cls.from_outcomes(*zip(*rows, strict=True), gamma=gamma, start=start)
+        columns, start = read_toy_text(env)
+        return cls.from_outcomes(*columns, gamma=gamma, start=start)
 
 
-def _items(table: Any) -> Any:
-    return table.items() if isinstance(table, dict) else enumerate(table)
+def require_mdp(mdp: MDP) -> None:
+    checks.require_type("The model", mdp, MDP)
+    if mdp.allowed.ndim != 2:
+        raise InputError(f"The model is a batch of shape {mdp.allowed.shape}; map over it with jax.vmap.")
 
 
 def require_table_fits(shape: tuple[int, int]) -> tuple[int, int]:
     S, A = (checks.as_count("shape", size) for size in shape)
-    if S * A > MAX_PAIRS:
-        raise ValueError(
-            f"{S:,} states × {A:,} actions is more than the limit of {MAX_PAIRS:,} pairs. "
-            "If the ids are labels, renumber them from 0."
-        )
+    mend = "If the ids are labels, renumber them from 0."
+    checks.require_at_most(f"{S:,} states × {A:,} actions", S * A, MAX_PAIRS, mend)
     return S, A
 
 
-def _assemble(
-    pair: Array,
-    next_state: Array,
-    probability: Array,
-    reward: Array,
-    done: Array,
-    allowed: Array,
-    gamma: Array,
-    start: Array,
-    valid: Array,
-) -> MDP:
-    S, A = allowed.shape
-    xp = namespace(pair, next_state, probability, reward, allowed)
+def _layout_of(P: Array, R: Array, layout: str | None) -> str:
+    if layout not in (None, "sas", "ass"):
+        raise InputError(f"layout is {layout!r}; it must be 'sas' or 'ass'.")
+    axes = {"sas": 0, "ass": 1} if P.ndim == 3 and P.size else {}
+    fitting = [name for name, axis in axes.items() if P.shape[axis] == P.shape[2] and layout in (None, name)]
+    if not fitting:
+        raise InputError(f"P has shape {P.shape}, but must be [S, A, S] or [A, S, S]; layout is {layout!r}.")
+    # With S = A, each layout has the same rows of probabilities, so only a symmetry makes the choice harmless.
+    cubes = [array for array in (P, R) if array.shape == P.shape]
+    if len(fitting) == 2 and len(P) > 1 and not (is_concrete(cubes) and all(map(_is_symmetric, cubes))):
+        raise InputError(
+            f"P has shape {P.shape}, which cannot tell states from actions. "
+            f"Say {option('layout', 'sas')} for [S, A, S], or {option('layout', 'ass')} for [A, S, S]."
+        )
+    return fitting[0]
+
+
+def _is_symmetric(cube: Array) -> bool:
+    return np.array_equal(cube, cube.swapaxes(0, 1))
+
+
+def _assemble(given: Outcomes, allowed: PairMask, gamma: ArrayLike, start: ArrayLike | None, valid: Flag) -> MDP:
+    """Checks the outcomes, frees their probabilities of rounding, and marks those that enter a terminal state."""
+    S, A = given.shape
+    xp = namespace(given, allowed)
 
     def outcome(k: int) -> str:
-        return f"state {pair[k] // A}, action {pair[k] % A}, next state {next_state[k]}"
+        return f"state {given.pair[k] // A}, action {given.pair[k] % A}, next state {given.next_state[k]}"
 
     valid &= require(
-        xp.isfinite(probability) & (probability >= 0),
-        lambda k: f"{outcome(k)}: the probability is {probability[k]}; it must be finite and not negative.",
+        xp.isfinite(given.probability) & (given.probability >= 0),
+        lambda k: f"{outcome(k)}: the probability is {given.probability[k]}; it must be finite and not negative.",
     )
-    valid &= require(xp.isfinite(reward), lambda k: f"{outcome(k)}: the reward is {reward[k]}, not finite.")
-    total = segment_sum(probability, pair, S * A).reshape(S, A)
+    valid &= require(xp.isfinite(given.reward), lambda k: f"{outcome(k)}: the reward is {given.reward[k]}, not finite.")
+    total = given.expectation(1.0)
     valid &= require(
         (total != 0) | ~allowed,
         lambda s, a: (
@@ -241,48 +246,22 @@ def _assemble(
     acts = allowed.any(1)
     valid &= require(acts.any(), lambda: "Every state is terminal: the model has no action to take.")
     start, start_valid = checks.as_law("start", acts / acts.sum() if start is None else start, (S,), "[S]")
-    probability = probability / xp.where(allowed, total, 1).ravel()[pair]
-    done = done | ~xp.asarray(acts)[next_state]
-    outcomes = Outcomes(pair.astype(np.int32), next_state.astype(np.int32), probability, reward, done, (S, A))
+    probability = given.probability / xp.where(allowed, total, 1).ravel()[given.pair]
+    done = given.done | ~xp.asarray(acts)[given.next_state]
+    pair, next_state = (ids.astype(np.int32) for ids in (given.pair, given.next_state))
+    outcomes = Outcomes(pair, next_state, probability, given.reward, done, (S, A))
     gamma = checks.as_gamma(gamma, valid & start_valid)
-    return MDP(outcomes, outcomes.expectation(reward), allowed, start, gamma)
+    return MDP(outcomes, outcomes.expectation(given.reward), allowed, start, gamma)
 
 
-def as_rho(mdp: MDP, rho: Array) -> tuple[Array, Array]:
-    """The data law over pairs, `[S, A]`, and whether it is valid. None is uniform over allowed pairs.
+def as_rho(mdp: MDP, rho: ArrayLike | None) -> tuple[QTable, Flag]:
+    """The data law over pairs, and whether it is valid. None is uniform over allowed pairs.
 
     Weight on pairs that cannot be played is dropped, and the rest is scaled back to 1.
     """
-    valid = np.True_
     if rho is None:
-        rho = mdp.allowed.astype(np.float64)
-    else:
-        rho, valid = checks.as_law("rho", rho, mdp.shape, "[S, A]")
-        rho = rho * mdp.allowed
-        valid &= require(rho.sum() > 0, lambda: "rho has no weight on any pair that can be played.")
-    return rho / rho.sum(), valid
-
-
-def as_policy(mdp: MDP, policy: Array) -> tuple[Array, Array]:
-    """Checked actions `[S]` or probabilities `[S, A]`, and their validity. Terminal states are ignored."""
-    policy = as_numbers("policy", policy)
-    xp = namespace(policy, mdp.allowed)
-    acts = ~mdp.terminal
-    if policy.shape == (mdp.num_states,):
-        policy = as_ids("policy", xp.where(acts, policy, 0))
-        valid = checks.require_ids("policy", policy, mdp.num_actions)
-        played = policy[:, None] == np.arange(mdp.num_actions)[None]
-    else:
-        require_shape("policy", policy, mdp.shape, "actions [S], or probabilities [S, A]")
-        policy = xp.where(acts[:, None], policy.astype(np.float64), 0)
-        valid, total = checks.require_weights("policy", policy), xp.where(acts, policy.sum(1), 1)
-        valid &= require(
-            abs(total - 1) <= checks.SUM_TOLERANCE,
-            lambda s: f"policy: the probabilities in state {s} sum to {total[s]:.8g}, not 1.",
-        )
-        policy, played = policy / total[:, None], policy > 0
-    valid &= require(
-        ~played | mdp.allowed | ~acts[:, None],
-        lambda s, a: f"policy plays action {a} in state {s}, where it is barred.",
-    )
-    return policy, valid
+        return mdp.allowed / mdp.allowed.sum(dtype=np.float64), np.True_
+    law, valid = checks.as_law("rho", rho, mdp.shape, "[S, A]")
+    law = law * mdp.allowed
+    valid &= require(law.sum() > 0, lambda: "rho has no weight on any pair that can be played.")
+    return law / law.sum(), valid

@@ -2,16 +2,19 @@
 
 from collections.abc import Callable
 from functools import cached_property
-from typing import Any
+from typing import Any, Self, TypeVar
 
 import jax
 import numpy as np
 
+from jfqi._base import Array, Bool, Float, Int, Scalar, record, static
 from jfqi._base.loops import segment_sum
-from jfqi._base.matrix import Matrix
-from jfqi._base.precision import Array, in_float64, is_concrete, namespace
-from jfqi._base.records import record, static
-from jfqi._base.shared_rows import SharedRows
+from jfqi._base.operators import Operator
+from jfqi._base.packing import Entries, Use, pack, pack_shared_rows, pack_transpose
+from jfqi._base.precision import as_array, in_float64, is_concrete, namespace
+from jfqi._base.types import QTable
+
+_T = TypeVar("_T")
 
 
 @record
@@ -19,79 +22,68 @@ class Outcomes:
     """What can follow each pair. In an `MDP`, entries are sorted by pair; some may have probability 0.
 
     Attributes:
-        pair: state × A + action, `[K]`.
-        next_state: `[K]`.
-        probability: Given the pair, `[K]`.
-        reward: The realised reward, `[K]`.
-        done: Whether the episode ends, `[K]`.
+        pair: state × A + action.
+        probability: Given the pair.
+        reward: The realised reward.
+        done: Whether the episode ends.
     """
 
-    pair: Array
-    next_state: Array
-    probability: Array
-    reward: Array
-    done: Array
+    pair: Int[Array, " K"]
+    next_state: Int[Array, " K"]
+    probability: Float[Array, " K"]
+    reward: Float[Array, " K"]
+    done: Bool[Array, " K"]
     shape: tuple[int, int] = static()
 
     def __post_init__(self) -> None:
-        # Derived matrices are cached, so the entries must not change.
+        # What is derived from the entries is cached, so they must not change.
         for leaf in jax.tree.leaves(self):
             if isinstance(leaf, np.ndarray):
                 leaf.setflags(write=False)
 
     @in_float64
-    def expectation(self, values: Array) -> Array:
-        """The mean of per-outcome `values` `[K]` for each pair, `[S, A]`."""
-        weighted = self.probability.astype(np.float64, copy=False) * values
+    def expectation(self, values: Scalar) -> QTable:
+        """The mean of per-outcome `values` `[K]` for each pair."""
+        weighted = as_array(self.probability, np.float64) * values
         return segment_sum(weighted, self.pair, self.shape[0] * self.shape[1]).reshape(self.shape)
 
-    @in_float64
-    def transitions(self, *, wide: bool = False, once: bool = False) -> Any:
-        """P as an `[S·A, S]` `Matrix`, or as `SharedRows`. Mass that ends is dropped, so rows sum to at most 1.
-
-        The options are those of `Matrix.from_entries`.
-        """
-        if once:
-            return Matrix.from_entries(*self._entries(), wide=wide, once=True)
-        shared = self._packed("shared", lambda: SharedRows.find(*self._entries())) if is_concrete(self) else None
-        return shared or self._packed(("forward", wide), lambda: Matrix.from_entries(*self._entries(), wide=wide))
+    def entries(self) -> Entries:
+        """P as `[S·A, S]`. Mass that ends is dropped, so rows sum to at most 1."""
+        xp = namespace(self)
+        S, A = self.shape
+        weight = xp.where(self.done, 0, xp.asarray(self.probability, np.float64))
+        return Entries(xp.asarray(self.pair), xp.asarray(self.next_state), weight, (S * A, S))
 
     @in_float64
-    def reverse_transitions(self, *, wide: bool = False) -> Any:
+    def transitions(self, use: Use = Use.VECTORS) -> Operator:
+        """P, packed for this use."""
+        if use is Use.ONCE or not is_concrete(self):
+            return pack(self.entries(), use)
+        shared = self.cached("shared", lambda: pack_shared_rows(self.entries()))
+        return shared or self.cached(use, lambda: pack(self.entries(), use))
+
+    @in_float64
+    def reverse_transitions(self, use: Use = Use.VECTORS) -> Operator:
         """Pᵀ, which carries mass from pairs to next states."""
-        forward = self.transitions(wide=wide)
-        if isinstance(forward, SharedRows):
-            return forward.transpose()
-        if forward.is_dense:
-            return forward.transpose_dense()
+        return self.cached(("reverse", use), lambda: pack_transpose(self.transitions(use), self.entries(), use))
 
-        def pack() -> Matrix:
-            pair, next_state, weight, shape = self._entries()
-            return Matrix.from_entries(next_state, pair, weight, shape[::-1], wide=wide)
-
-        return self._packed(("reverse", wide), pack)
-
-    def __getstate__(self) -> dict[str, object]:
-        # JAX would round the cached matrices to float32 when it unpickles them.
-        return {name: value for name, value in vars(self).items() if name != "_matrices"}
+    def cached(self, key: object, derive: Callable[[], _T]) -> _T:
+        """Derives something from concrete entries just once."""
+        if not is_concrete(self):
+            return derive()
+        if key not in self._cache:
+            self._cache[key] = derive()
+        return self._cache[key]
 
     @cached_property
-    def _matrices(self) -> dict[Any, Any]:
+    def _cache(self) -> dict[object, Any]:
         return {}
 
-    def _packed(self, kind: Any, pack: Callable[[], Any]) -> Any:
-        if not is_concrete(self):
-            return pack()
-        if kind not in self._matrices:
-            self._matrices[kind] = pack()
-        return self._matrices[kind]
+    def __copy__(self) -> Self:
+        twin = object.__new__(type(self))
+        vars(twin).update(vars(self), _cache=self._cache)
+        return twin
 
-    def _entries(self) -> tuple[Array, Array, Array, tuple[int, int]]:
-        xp = namespace(self)
-        weight = xp.where(self.done, 0, xp.asarray(self.probability, np.float64))
-        return (
-            xp.asarray(self.pair),
-            xp.asarray(self.next_state),
-            weight,
-            (self.shape[0] * self.shape[1], self.shape[0]),
-        )
+    def __getstate__(self) -> dict[str, object]:
+        # JAX would round the cached operators to float32 when it unpickles them.
+        return {name: value for name, value in vars(self).items() if name != "_cache"}

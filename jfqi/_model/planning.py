@@ -7,12 +7,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jfqi._base import EPS, Array, InputError, record
 from jfqi._base.checks import require
-from jfqi._base.precision import EPS, Array, as_array, first_true, float64, is_concrete
-from jfqi._base.records import record
+from jfqi._base.precision import as_array, entry_point, first_true, is_concrete
 from jfqi._model.bellman import Bellman, greedy, mask_barred, state_values
 from jfqi._model.chains import DIRECT_STATES, chain_values, reaches
-from jfqi._model.mdp import MDP, as_policy
+from jfqi._model.mdp import MDP
+from jfqi._model.policy import choices_on
 
 # Action values this close, relative to the largest value, are equal up to rounding.
 _TIE = 32 * EPS
@@ -27,12 +28,14 @@ class Solution:
         v: V*, `[S]`.
         policy: An optimal action for each state, `[S]`.
         value: J* = start · V*.
+        rounding: A bound on the rounding error of each state's value, `[S]`.
     """
 
     q: Array
     v: Array
     policy: Array
     value: Array
+    rounding: Array
 
 
 @record
@@ -50,7 +53,7 @@ class Evaluation:
     value: Array
 
 
-@float64
+@entry_point
 def solve(mdp: MDP) -> Solution:
     """Solves Q* = T Q* by policy iteration. Works under `jit` and `vmap`.
 
@@ -74,7 +77,7 @@ def solve(mdp: MDP) -> Solution:
     return solution
 
 
-@float64
+@entry_point
 def evaluate(mdp: MDP, policy: Array) -> Evaluation:
     """Solves V^π = R_π + γ P_π V^π. Works under `jit` and `vmap`.
 
@@ -86,7 +89,7 @@ def evaluate(mdp: MDP, policy: Array) -> Evaluation:
         policy: Actions `[S]`, or probabilities `[S, A]`.
     """
     bellman = Bellman.of(mdp)
-    policy, valid = as_policy(mdp, policy)
+    policy, valid = choices_on(mdp, policy)
     evaluation, gaining = _evaluate(bellman, mdp.start, _ending_pairs(mdp), policy, valid)
     require(
         ~as_array(gaining),
@@ -104,7 +107,7 @@ _MEND = "Mark the endings, or use gamma below 1."
 
 def _require_solved(v: Array) -> None:
     if is_concrete(v) and (np.isnan(v) | np.isposinf(v)).any():
-        raise ValueError("The values overflow or do not settle in float64; scale the rewards or lower gamma.")
+        raise InputError("The values overflow or do not settle in float64; scale the rewards or lower gamma.")
 
 
 def _ending_pairs(mdp: MDP) -> Array:
@@ -229,4 +232,5 @@ def _solve(bellman: Bellman, start: Array, ends: Array) -> tuple[Solution, Array
     valid = jnp.isfinite(last["v"]).all() & ~stuck.any() & ~last["gaining"].any() & ~jnp.isnan(gamma)
     policy = jnp.where(valid, jnp.where(gamma < 1, lowest_tied, last["policy"]), -1)
     q, v = jnp.where(valid, q, jnp.nan), jnp.where(valid, v, jnp.nan)
-    return Solution(q, v, policy, _start_value(start, v)), stuck, last["gaining"] & ~stuck.any()
+    rounding = jnp.full(states, EPS * (32 + states**0.5) * jnp.abs(v).max() / jnp.maximum(1 - gamma, 2.0**-12))
+    return Solution(q, v, policy, _start_value(start, v), rounding), stuck, last["gaining"] & ~stuck.any()

@@ -5,17 +5,17 @@ from typing import Any
 import numpy as np
 
 from jfqi import bounds
+from jfqi._base import Array, InputError, record, static
 from jfqi._base.checks import as_count
-from jfqi._base.precision import Array, in_float64
-from jfqi._base.records import record, static
-from jfqi._classes import check_realizability
-from jfqi._fitting.fqi import fqi
-from jfqi._fitting.result import Fit, places
-from jfqi._kernel.classes import StructuredClass
+from jfqi._base.precision import in_float64
+from jfqi._classes.diagnosis import check_realizability
+from jfqi._fqi.fqi import fqi
+from jfqi._fqi.result import Fit, places
 from jfqi._model.counts import Counts
 from jfqi._model.data import Dataset
 from jfqi._model.mdp import MDP
 from jfqi._model.planning import evaluate, solve
+from jfqi._search.function_class import FunctionClass as StructuredClass
 from jfqi._theory import uniform
 from jfqi._theory.assumptions import (
     UNDISCOUNTED,
@@ -158,7 +158,7 @@ def analyze(
     F, init = check_inputs(mdp, F, init, delta, data, rho, behaviour)
     iterations, gamma = as_count("iterations", iterations), float(mdp.gamma)
     if iterations > MAX_ITERATIONS:
-        raise ValueError(f"iterations is {iterations:,}, over the limit of {MAX_ITERATIONS:,} for an analysis.")
+        raise InputError(f"iterations is {iterations:,}, over the limit of {MAX_ITERATIONS:,} for an analysis.")
     rewards = reward_range_of(mdp, reward_range)
     evidence = examine(mdp, data, rho, behaviour, horizon, independent, rewards)
     rho, optimum = evidence.mass * evidence.rho, solve(mdp)
@@ -228,7 +228,7 @@ def analyze(
 def _run(mdp: MDP, F: Any, counts: Counts, iterations: int, init: Array) -> tuple[Fit, Path]:
     if isinstance(F, StructuredClass):
         fit = fqi(F, counts, mdp.gamma, iterations, init, keep=True)
-        tables = np.stack([iterate(np.arange(mdp.num_states)) for iterate in fit.iterates or ()])
+        tables = np.stack([iterate(ids=np.arange(mdp.num_states)) for iterate in fit.iterates or ()])
         order = places(iterations, fit.steps, fit.steps, fit.cycle_length)
     else:
         fit = fqi(F, counts, mdp.gamma, iterations, init)

@@ -5,19 +5,17 @@ from typing import Any
 import numpy as np
 
 from jfqi import bounds
+from jfqi._base import EPS, Array, InputError, record
+from jfqi._base.checks import as_delta
 from jfqi._base.loops import power_of_two
-from jfqi._base.precision import EPS, Array, is_concrete
-from jfqi._base.records import record
-from jfqi._fitting.stacked import first_table
-from jfqi._kernel.classes import StructuredClass, as_class
-from jfqi._kernel.closure import check_closure
-from jfqi._kernel.parts import ShardedClass
-from jfqi._kernel.problem import Problem
-from jfqi._kernel.updates import population_update
-from jfqi._learning.ranges import as_delta, as_range
-from jfqi._model.bellman import require_mdp
-from jfqi._model.mdp import MDP
+from jfqi._base.precision import is_concrete
+from jfqi._exact import check_closure, population_update
+from jfqi._fqi.functions import first_table
+from jfqi._model.mdp import MDP, require_mdp
 from jfqi._model.planning import Solution
+from jfqi._model.ranges import as_range
+from jfqi._search.function_class import FunctionClass as StructuredClass
+from jfqi._search.storage import as_class
 from jfqi._theory.coverage import Coverage, concentrability
 from jfqi._theory.tables import blocks, on_allowed, values_of
 
@@ -68,14 +66,11 @@ def check_inputs(mdp: MDP, F: Any, init: Array, delta: Array, *others: Any) -> t
     """The checked class and f₀, both on the host."""
     require_mdp(mdp)
     if not is_concrete(mdp, F, init, delta, others):
-        raise ValueError("The analysis branches on its values, so it cannot be traced; fqi and jfqi.bounds can.")
+        raise InputError("The analysis branches on its values, so it cannot be traced; fqi and jfqi.bounds can.")
     as_delta(delta)
-    if not isinstance(F, StructuredClass):
-        F = as_class(F, mdp.shape)
-        F = np.asanyarray(F.members if isinstance(F, ShardedClass) else F)[: len(F)]
-    elif F.table_shape != mdp.shape:
-        raise ValueError(f"The members of F have shape {F.table_shape}, but the model has (S, A) = {mdp.shape}.")
-    return F, on_allowed(mdp, first_table(init, Problem.of_model(mdp, None)))
+    F = as_class(F, mdp.shape)
+    F = np.asanyarray(F.members)[: len(F)] if F.is_listed else F
+    return F, on_allowed(mdp, first_table(init, mdp.allowed, mdp.labels))
 
 
 def reward_range_of(mdp: MDP, declared: Any) -> Array:
@@ -85,7 +80,7 @@ def reward_range_of(mdp: MDP, declared: Any) -> Array:
         return np.array([low, high])
     declared = np.array(as_range("reward_range", declared))
     if declared[0] > low or declared[1] < high:
-        raise ValueError(f"reward_range is {declared.tolist()}, but the model pays from {low} to {high}; widen it.")
+        raise InputError(f"reward_range is {declared.tolist()}, but the model pays from {low} to {high}; widen it.")
     return declared
 
 

@@ -4,12 +4,11 @@ import dataclasses
 
 import numpy as np
 
+from jfqi._base import Array, InputError, record
 from jfqi._base.checks import as_count
-from jfqi._base.precision import Array, in_float64, is_concrete
-from jfqi._base.records import record
-from jfqi._model.bellman import require_mdp
-from jfqi._model.mdp import MDP, as_rho
-from jfqi._theory.progress import progress
+from jfqi._base.precision import in_float64, is_concrete
+from jfqi._base.progress import progress
+from jfqi._model.mdp import MDP, as_rho, require_mdp
 from jfqi._theory.reach import MAX_SWEPT_STATES, Steering, Sweep
 
 MAX_HORIZON = 2**16
@@ -91,11 +90,11 @@ def concentrability(mdp: MDP, rho: Array = None, *, horizon: int | None = None) 
     """
     require_mdp(mdp)
     if not is_concrete(mdp, rho):
-        raise ValueError("concentrability chooses its horizon from the values, so it cannot be traced.")
+        raise InputError("concentrability chooses its horizon from the values, so it cannot be traced.")
     rho, steering = np.asarray(as_rho(mdp, rho)[0]), Steering.of(mdp)
     sweep, size = Sweep(steering), len(steering.states)
     if horizon is not None and (as_count("horizon", horizon) > MAX_HORIZON or size > MAX_SWEPT_STATES):
-        raise ValueError(
+        raise InputError(
             f"A horizon of {horizon:,} on {size:,} reachable states is over the limits of {MAX_HORIZON:,} steps "
             f"and {MAX_SWEPT_STATES:,} states. Leave it out, for a wider bracket."
         )

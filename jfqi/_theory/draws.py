@@ -3,8 +3,8 @@
 import jax
 import numpy as np
 
+from jfqi._base import Array
 from jfqi._base.loops import segment_sum
-from jfqi._base.precision import Array
 from jfqi._model.counts import Counts
 from jfqi._model.mdp import MDP
 from jfqi._model.outcomes import Outcomes

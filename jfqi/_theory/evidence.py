@@ -4,8 +4,7 @@ import dataclasses
 
 import numpy as np
 
-from jfqi._base import checks
-from jfqi._base.precision import Array
+from jfqi._base import Array, InputError, checks
 from jfqi._model.counts import Counts, count
 from jfqi._model.data import Dataset
 from jfqi._model.mdp import MDP, as_rho
@@ -51,7 +50,7 @@ def examine(
     if episode is not None:
         evidence = _of_episodes(mdp, counts, np.unique(episode, return_counts=True)[1], rho, behaviour, horizon)
     elif behaviour is not None or horizon is not None:
-        raise ValueError("`behaviour` and `horizon` describe episodes, but the log has no `episode` column.")
+        raise InputError("`behaviour` and `horizon` describe episodes, but the log has no `episode` column.")
     else:
         doubt = "counts do not tell whether their rows were independent; if so, pass independent=True"
         known = independent or isinstance(data, Dataset)
@@ -69,10 +68,10 @@ def _of_episodes(
     mdp: MDP, counts: Counts, lengths: Array, rho: Array, behaviour: Array, horizon: int | None
 ) -> Evidence:
     if behaviour is not None and (rho is not None or horizon is None):
-        raise ValueError("`behaviour` needs `horizon`, and then sets rho: pass those two, and no `rho`.")
+        raise InputError("`behaviour` needs `horizon`, and then sets rho: pass those two, and no `rho`.")
     H = int(lengths.max()) if horizon is None else checks.as_count("horizon", horizon)
     if lengths.max() > H:
-        raise ValueError(f"horizon is {H}, but an episode has {lengths.max()} rows; give the limit that was used.")
+        raise InputError(f"horizon is {H}, but an episode has {lengths.max()} rows; give the limit that was used.")
     if behaviour is not None:
         visits = occupancy(mdp, behaviour, H)
         checks.require(visits[0].sum() > 0, lambda: "Every episode of the model starts in a terminal state.")
@@ -87,7 +86,7 @@ def _of_episodes(
         checks.require_weights("rho", rho)
         mass = float((rho * mdp.allowed).sum())
         if not 0 < mass <= 1 + checks.SUM_TOLERANCE:
-            raise ValueError(f"rho sums to {mass:.8g}; for episodes it is E[visits] / horizon, with a sum in (0, 1].")
+            raise InputError(f"rho sums to {mass:.8g}; for episodes it is E[visits] / horizon, with a sum in (0, 1].")
         rho = rho * mdp.allowed / mass
     return Evidence(counts, as_rho(mdp, rho)[0], min(mass, 1.0), len(lengths), H, True, doubt)
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from jfqi._base.precision import Array
+from jfqi._base import Array
 from jfqi._model.mdp import MDP
 from jfqi._theory.assumptions import Assumptions
 from jfqi._theory.coverage import Coverage

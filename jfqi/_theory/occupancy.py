@@ -5,17 +5,18 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jfqi._base import checks
-from jfqi._base.matrix import Matrix
-from jfqi._base.precision import Array, as_array, float64, namespace
-from jfqi._model.bellman import require_mdp
+from jfqi._base import Array, InputError, checks
+from jfqi._base.operators import Operator
+from jfqi._base.packing import Entries, Use, pack
+from jfqi._base.precision import as_array, entry_point, namespace
 from jfqi._model.chains import chain_values, reaches
-from jfqi._model.mdp import MDP, as_policy
+from jfqi._model.mdp import MDP, require_mdp
+from jfqi._model.policy import schedule_on, shares_on
 
 MAX_ENTRIES = 2**28
 
 
-@float64
+@entry_point
 def occupancy(mdp: MDP, policy: Array, horizon: int | None = None) -> Array:
     """d_h(s, a) = Pr[s_h = s, a_h = a] from the start law. Works under `jit` and `vmap`.
 
@@ -37,7 +38,7 @@ def occupancy(mdp: MDP, policy: Array, horizon: int | None = None) -> Array:
     policy = checks.as_numbers("policy", policy)
     if horizon is None:
         if policy.shape not in (mdp.shape, mdp.shape[:1]):
-            raise ValueError(
+            raise InputError(
                 f"policy has shape {policy.shape}, not [S] or [S, A] = {mdp.shape}. "
                 "If it changes with time, pass its length as `horizon`."
             )
@@ -49,40 +50,13 @@ def occupancy(mdp: MDP, policy: Array, horizon: int | None = None) -> Array:
         return visits
     horizon = checks.as_count("horizon", horizon)
     if horizon * mdp.allowed.size > MAX_ENTRIES:
-        raise ValueError(f"{horizon:,} steps of {mdp.allowed.size:,} pairs are over the limit of {MAX_ENTRIES:,}.")
-    rules = [_as_shares(mdp, rule) for rule in (policy if _changes(policy, mdp, horizon) else [policy])]
-    shares = namespace(rules).stack(rules)
+        raise InputError(f"{horizon:,} steps of {mdp.allowed.size:,} pairs are over the limit of {MAX_ENTRIES:,}.")
+    shares = schedule_on(mdp, policy, horizon)
     return _by_step(mdp.outcomes.reverse_transitions(), mdp.start, shares, np.arange(horizon, dtype=np.int32))
 
 
-def _changes(policy: Array, mdp: MDP, horizon: int) -> bool:
-    """Whether the policy's first axis is time."""
-    by_step = policy.shape in ((horizon, mdp.num_states), (horizon, *mdp.shape))
-    if by_step and policy.shape == mdp.shape:
-        if policy.dtype.kind == "f":
-            return False
-        raise ValueError(
-            f"A policy of whole numbers with shape {policy.shape} could be [H, S] or [S, A]. "
-            "Give probabilities as floats: [S, A], or [H, S, A] if they change with time."
-        )
-    if not by_step and policy.shape not in (mdp.shape, mdp.shape[:1]):
-        raise ValueError(
-            f"policy has shape {policy.shape}, but must be [S], [S, A], [H, S] or [H, S, A], "
-            f"where (H, S, A) = {(horizon, *mdp.shape)}."
-        )
-    return by_step
-
-
-def _as_shares(mdp: MDP, policy: Array) -> Array:
-    """Probabilities `[S, A]`, which are 0 in terminal states, and NaN on bad traced input."""
-    policy, valid = as_policy(mdp, policy)
-    shares = policy if policy.ndim == 2 else policy[:, None] == np.arange(mdp.num_actions)[None]
-    valid &= mdp.gamma == mdp.gamma
-    return namespace(shares, valid).where(valid, (shares * mdp.allowed).astype(np.float64), np.nan)
-
-
 @jax.jit
-def _by_step(reverse: Matrix, start: Array, shares: Array, steps: Array) -> Array:
+def _by_step(reverse: Operator, start: Array, shares: Array, steps: Array) -> Array:
     def step(law: Array, h: Array) -> tuple[Array, Array]:
         pairs = law[:, None] * shares[h % len(shares)]
         return reverse.apply(pairs.ravel()), pairs
@@ -90,23 +64,23 @@ def _by_step(reverse: Matrix, start: Array, shares: Array, steps: Array) -> Arra
     return lax.scan(step, start.astype(jnp.float64), steps)[1]
 
 
-@float64
+@entry_point
 def discounted_visits(mdp: MDP, policy: Array) -> tuple[Array, Array]:
     """Σ γʰ d_h `[S, A]`, and the visited states `[S]` that never lead to an end, which make it NaN at γ = 1."""
-    shares, outcomes, shape = _as_shares(mdp, policy), mdp.outcomes, (mdp.num_states,) * 2
+    shares, outcomes, shape = shares_on(mdp, policy), mdp.outcomes, (mdp.num_states,) * 2
     xp = namespace(shares, mdp)
     state, mass = outcomes.pair // mdp.num_actions, xp.asarray(shares).ravel()[outcomes.pair] * outcomes.probability
     onward = xp.where(outcomes.done, 0, mass)
-    inflow = Matrix.from_entries(outcomes.next_state, state, onward, shape, wide=False)
+    inflow = pack(Entries(outcomes.next_state, state, onward, shape), Use.VECTORS)
     escape = None
     if xp is not np or mdp.gamma == 1:
         ends = (shares * outcomes.expectation(outcomes.done)).sum(1) > 0
-        escape = (Matrix.from_entries(state, outcomes.next_state, onward, shape, wide=False), ends | mdp.terminal)
+        escape = (pack(Entries(state, outcomes.next_state, onward, shape), Use.VECTORS), ends | mdp.terminal)
     return _discounted(inflow, escape, mdp.start.astype(np.float64), checks.as_gamma(mdp.gamma), shares)
 
 
 @jax.jit
-def _discounted(inflow: Matrix, escape: Array, start: Array, gamma: Array, shares: Array) -> tuple[Array, Array]:
+def _discounted(inflow: Operator, escape: Array, start: Array, gamma: Array, shares: Array) -> tuple[Array, Array]:
     visited = reaches(inflow, start > 0)
     endless = jnp.zeros_like(visited) if escape is None else visited & ~reaches(*escape) & (gamma == 1)
     # States that are never visited get an exact 0, whatever the solver's rounding.
@@ -115,7 +89,7 @@ def _discounted(inflow: Matrix, escape: Array, start: Array, gamma: Array, share
     return jnp.where(endless.any(), jnp.nan, visits[:, None] * shares), endless
 
 
-@float64
+@entry_point
 def weighted_norm(values: Array, weights: Array, p: float = 2) -> Array:
     """(Σ w |x|ᵖ)^(1/p) over the last axes of `values`. Entries without weight are ignored, even infinite ones.
 
@@ -129,9 +103,9 @@ def weighted_norm(values: Array, weights: Array, p: float = 2) -> Array:
     """
     values, weights = checks.as_numbers("values", values, np.float64), checks.as_numbers("weights", weights, np.float64)
     if not p >= 1:
-        raise ValueError(f"p is {p}; a norm needs p ≥ 1.")
+        raise InputError(f"p is {p}; a norm needs p ≥ 1.")
     if weights.size == 0 or values.shape[values.ndim - weights.ndim :] != weights.shape:
-        raise ValueError(f"values has shape {values.shape}, which must end with that of weights, {weights.shape}.")
+        raise InputError(f"values has shape {values.shape}, which must end with that of weights, {weights.shape}.")
     xp, axes = namespace(values, weights), tuple(range(-weights.ndim, 0))
     valid = checks.require_weights("weights", weights)
     weights = xp.broadcast_to(weights, values.shape)

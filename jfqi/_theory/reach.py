@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from jfqi._base.precision import EPS, Array
+from jfqi._base import EPS, Array
 from jfqi._model.mdp import MDP
 
 # Sweeps hold a few matrices of states × states.

@@ -9,17 +9,16 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from jfqi import bounds
-from jfqi._base import checks
+from jfqi._base import Array, InputError, checks, record
 from jfqi._base.loops import power_of_two
-from jfqi._base.precision import Array, in_float64
-from jfqi._base.records import record
-from jfqi._fitting.fqi import MAX_ITERATIONS
-from jfqi._kernel.classes import StructuredClass
+from jfqi._base.precision import in_float64
+from jfqi._base.progress import progress
+from jfqi._fqi.fqi import MAX_ITERATIONS
 from jfqi._model.mdp import MDP, as_rho
 from jfqi._model.planning import evaluate, solve
+from jfqi._search.function_class import FunctionClass as StructuredClass
 from jfqi._theory.assumptions import Assumptions, check_inputs, loss_of, measure, reward_range_of, rounding_of
 from jfqi._theory.draws import MAX_DRAWS, Multinomial, generator, possible_rows
-from jfqi._theory.progress import progress
 from jfqi._theory.runs import Study, run_logs
 from jfqi._theory.tables import backups_of, norms, on_allowed
 
@@ -105,9 +104,9 @@ def replicate(
         ("The number of entries in F", F.size, MAX_CLASS_ENTRIES),
     ):
         if size > limit:
-            raise ValueError(f"{name} is {size:,}, over the limit of {limit:,} for a replication.")
+            raise InputError(f"{name} is {size:,}, over the limit of {limit:,} for a replication.")
     if mesh is not None and not (isinstance(mesh, Mesh) and not mesh.is_multi_process):
-        raise ValueError(f"mesh must be a jax.sharding.Mesh of this process's devices; got {mesh!r}.")
+        raise InputError(f"mesh must be a jax.sharding.Mesh of this process's devices; got {mesh!r}.")
     rho, optimum, members = as_rho(mdp, rho)[0], solve(mdp), on_allowed(mdp, F)
     checks.require_finite("F", members)
     q_star, first_target = on_allowed(mdp, optimum.q), backups_of(mdp, init[None])
@@ -145,7 +144,7 @@ def replicate(
 def _as_sizes(n: Array) -> Array:
     sizes = np.atleast_1d(checks.as_numbers("n", n))
     if sizes.ndim > 1 or sizes.size == 0:
-        raise ValueError(f"n has shape {sizes.shape}, but must be one size or a list of them.")
+        raise InputError(f"n has shape {sizes.shape}, but must be one size or a list of them.")
     checks.require(
         (sizes >= 1) & (sizes <= MAX_DRAWS) & (sizes == np.floor(sizes)),
         lambda k: f"n holds {sizes[k]}; each size must be a whole number from 1 to 2^53.",

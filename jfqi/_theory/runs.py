@@ -9,14 +9,16 @@ import numpy as np
 from jax import lax
 from jax.sharding import Mesh, PartitionSpec
 
+from jfqi._base import EPS, Array, record
 from jfqi._base.loops import take
-from jfqi._base.matrix import Matrix, pack_lines
-from jfqi._base.precision import EPS, Array, dot, first_true
-from jfqi._base.records import record
-from jfqi._fitting.loop import iterate_fits
-from jfqi._kernel.settle import closer
+from jfqi._base.operators import Operator
+from jfqi._base.packing import Entries, Use, pack, pack_lines
+from jfqi._base.precision import dot, first_true
+from jfqi._fqi.fitter import Fitter, Rules
+from jfqi._fqi.loop import iterate_fits
 from jfqi._model.mdp import MDP
 from jfqi._model.outcomes import Outcomes
+from jfqi._search.problem import Nearest, nearer
 from jfqi._theory.tables import backups_of, values_of
 
 _MOST_LISTED, _UNROLLED = 2**23, 32
@@ -48,7 +50,7 @@ class Study:
     centre: Array
     cell: Array
     filled: Array
-    by_pair: Matrix | None
+    by_pair: Operator | None
     reward: Array
     discount: Array
     next_state: Array
@@ -57,10 +59,11 @@ class Study:
     @classmethod
     def of(cls, mdp: MDP, rho: Array, rows: Outcomes, members: Array, init: Array, centre: Array) -> "Study":
         pairs, size = mdp.allowed.size, len(rows.pair)
-        filled, cell, owner = pack_lines(rows.pair, np.arange(size), np.ones(size), pairs, most_padding=2)
+        packed = pack_lines(Entries(rows.pair, np.arange(size), np.ones(size), (pairs, size)), most_padding=2)
+        filled, cell, owner = packed.weight, packed.column, packed.row
         lines, by_pair = cell.shape[1], None
         if owner is not None:
-            by_pair = Matrix.from_entries(owner, np.arange(lines), np.ones(lines), (pairs, lines), wide=True)
+            by_pair = pack(Entries(owner, np.arange(lines), np.ones(lines), (pairs, lines)), Use.BATCHES)
         values = np.concatenate([values_of(mdp, members), values_of(mdp, init)[None]])
         reward, discount = rows.reward[cell].astype(np.float64), np.where(rows.done[cell], 0, float(mdp.gamma))
         small = len(values) * cell.size <= _MOST_LISTED
@@ -95,7 +98,7 @@ class Study:
 
 
 @record
-class CountedFitter:
+class CountedFitter(Fitter):
     """One log, for the FQI loop. An iterate is its index, and the largest squared step error so far."""
 
     study: Study
@@ -113,8 +116,8 @@ class CountedFitter:
         return len(self.study.members)
 
     @property
-    def valid(self) -> Array:
-        return np.True_
+    def rules(self) -> Rules:
+        return Rules(np.True_, None, self.memory)
 
     def start(self, init: None) -> tuple[Array, Array]:
         return np.int32(self.memory), np.float64(0)
@@ -143,9 +146,9 @@ class CountedFitter:
         def try_next(carry: Any) -> Any:
             member = first_true(jnp.where(places > carry[0], score, jnp.inf) <= limit)
             distance = (self.visits * jnp.square(take(members, jnp.minimum(member, N - 1)) - target)).sum()
-            return member, closer(carry[1], (member, jnp.where(member < N, distance, jnp.inf)))
+            return member, nearer(carry[1], Nearest(member, jnp.where(member < N, distance, jnp.inf)))
 
-        leader = (jnp.clip(code - N, 0, N - 1).astype(jnp.int32), np.float64(np.inf))
+        leader = Nearest(jnp.clip(code - N, 0, N - 1).astype(jnp.int32), np.float64(np.inf))
         before = jnp.where(code < 2 * N, N, -1).astype(jnp.int32)
         return lax.while_loop(lambda carry: carry[0] < N, try_next, (before, leader))[1][0]
 

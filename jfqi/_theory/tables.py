@@ -5,8 +5,9 @@ from collections.abc import Iterator
 import jax
 import numpy as np
 
+from jfqi._base import Array
 from jfqi._base.loops import power_of_two
-from jfqi._base.precision import Array
+from jfqi._base.packing import Use
 from jfqi._model.bellman import Bellman, state_values
 from jfqi._model.mdp import MDP
 
@@ -33,7 +34,7 @@ def values_of(mdp: MDP, tables: Array) -> Array:
 
 def backups_of(mdp: MDP, tables: Array) -> Array:
     """T f for float64 tables `[M, S, A]`. Blocks are padded to one size, so this compiles once for a model."""
-    bellman, rows, backups = Bellman.of(mdp, wide=True), block_rows(mdp), np.empty(tables.shape)
+    bellman, rows, backups = Bellman.of(mdp, Use.BATCHES), block_rows(mdp), np.empty(tables.shape)
     for start in range(0, len(tables), rows):
         block = tables[start : start + rows]
         padded = np.pad(block, ((0, rows - len(block)), (0, 0), (0, 0))) if len(block) < rows else block

@@ -2,11 +2,11 @@
 
 import numpy as np
 
-from jfqi._base.precision import Array
-from jfqi._kernel.updates import empirical_update
+from jfqi._base import Array
+from jfqi._base.progress import progress
+from jfqi._exact import empirical_update
 from jfqi._model.mdp import MDP
 from jfqi._theory.evidence import Evidence
-from jfqi._theory.progress import progress
 from jfqi._theory.reach import densify
 from jfqi._theory.tables import backups_of, blocks, norms, on_allowed, values_of
 

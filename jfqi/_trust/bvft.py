@@ -9,8 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jfqi._base import Array
 from jfqi._base.loops import bucket, take
-from jfqi._base.precision import Array, namespace
+from jfqi._base.precision import namespace
 from jfqi._model.counts import Counts
 
 # A table of cells costs less than sorting the rows until it has this many cells for each row.

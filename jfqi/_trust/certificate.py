@@ -5,22 +5,21 @@ from typing import Any
 
 import numpy as np
 
-from jfqi._base import checks
-from jfqi._base.precision import Array, float64, is_concrete
-from jfqi._base.records import record
-from jfqi._learning.episodes import Episodes
-from jfqi._learning.ranges import (
+from jfqi._base import Array, InputError, checks, record
+from jfqi._base.checks import as_delta
+from jfqi._base.precision import entry_point, is_concrete
+from jfqi._model.counts import Counts, count, table_shape
+from jfqi._model.data import Dataset
+from jfqi._model.episodes import Episodes
+from jfqi._model.policy import choices_on
+from jfqi._model.ranges import (
     ROUNDING,
-    as_delta,
     as_range,
     range_of_returns,
     require_faithful,
     require_rewards_within,
     with_ending,
 )
-from jfqi._model.counts import Counts, count, table_shape
-from jfqi._model.data import Dataset
-from jfqi._model.mdp import as_policy
 from jfqi._trust.intervals import Budget, Laws, kl_interval
 from jfqi._trust.worst_case import WorstCase
 
@@ -73,7 +72,7 @@ class Certificate:
         return bool(self.upper - self.lower >= (1 - 1e-6) * (self.value_range[1] - self.value_range[0]))
 
 
-@float64
+@entry_point
 def certify(
     data: Dataset,
     gamma: float,
@@ -107,11 +106,11 @@ def certify(
     (4.6, 5.4)
     """
     if not isinstance(data, Dataset):
-        raise ValueError(
+        raise InputError(
             f"certify checks every reward, so the log must be a jfqi.Dataset, not a {type(data).__name__}."
         )
     if not is_concrete(data, gamma, policy, start):
-        raise ValueError("certify cannot be traced; call it outside jit and vmap.")
+        raise InputError("certify cannot be traced; call it outside jit and vmap.")
     gamma, delta = float(checks.as_gamma(gamma)), as_delta(delta)
     counts = count(data, _shape_of(data, policy, start) if shape is None else tuple(shape))  # type: ignore[arg-type]
     rewards = as_range("reward_range", reward_range)
@@ -134,7 +133,7 @@ def certify(
 
     if policy is None:
         policy = _safest_policy(worst, counts, pair)
-    policy, _ = as_policy(counts.as_mdp(gamma), policy)
+    policy, _ = choices_on(counts.as_mdp(gamma), policy)
     share = 1.0 * (policy[worst.state] == pair % A) if policy.ndim == 1 else policy.ravel()[pair]
     v_lower, v_upper = worst.values(share, np.add), 0 - best.values(share, np.add)
     if value_range is not None:
@@ -176,11 +175,11 @@ def _episodes(data: Dataset, needed: bool) -> Episodes | None:
     if not needed:
         return Episodes.if_any(data)
     if data.episode is None:
-        raise ValueError("The log has no episodes from which to estimate the start law. Pass it as start=[S].")
+        raise InputError("The log has no episodes from which to estimate the start law. Pass it as start=[S].")
     try:
         return Episodes.of(data)
     except ValueError as error:
-        raise ValueError(f"{error} If such runs begin in mid-episode, pass the start law as start=[S].") from None
+        raise InputError(f"{error} If such runs begin in mid-episode, pass the start law as start=[S].") from None
 
 
 def _require_values_within(least: Array, most: Array, pair: Array, actions: int, span: tuple[float, float]) -> None:

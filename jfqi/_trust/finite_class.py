@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from jfqi._base import checks
-from jfqi._base.precision import Array, is_concrete
-from jfqi._base.records import record
+from jfqi._base import Array, InputError, checks, record
+from jfqi._base.precision import is_concrete
 from jfqi._model.data import Dataset
+from jfqi._model.labels import Labels
 
 MAX_VALUES = 2**30
 
@@ -52,14 +52,14 @@ def candidates(functions: Iterable[Any], data: Dataset, *, batch_size: int = 819
     [1, 2, 2]
     """
     if not isinstance(data, Dataset):
-        raise ValueError(f"The log must be a jfqi.Dataset, not a {type(data).__name__}.")
+        raise InputError(f"The log must be a jfqi.Dataset, not a {type(data).__name__}.")
     if not is_concrete(data) or data.action.ndim != 1:
-        raise ValueError("Candidates are evaluated on one concrete log; call this outside jit and vmap.")
+        raise InputError("Candidates are evaluated on one concrete log; call this outside jit and vmap.")
     if not isinstance(functions, Iterable):
-        raise ValueError(f"Pass a list of Q-functions, not one {type(functions).__name__}.")
+        raise InputError(f"Pass a list of Q-functions, not one {type(functions).__name__}.")
     functions, batch_size = list(functions), checks.as_count("batch_size", batch_size)
     if not functions:
-        raise ValueError("There are no candidates: pass at least one Q-function.")
+        raise InputError("There are no candidates: pass at least one Q-function.")
     done, action = np.asarray(data.done), np.asarray(data.action)
     states, where = _distinct(np.concatenate([np.asarray(data.state), np.asarray(data.next_state)[~done]]))
     least_actions = int(action.max()) + 1
@@ -67,7 +67,7 @@ def candidates(functions: Iterable[Any], data: Dataset, *, batch_size: int = 819
     followers, follower_place = np.unique(where[len(data) :], return_inverse=True)
     size = (len(functions), len(pairs) + len(followers), 1)
     if size[0] * size[1] > MAX_VALUES:
-        raise ValueError(
+        raise InputError(
             f"{size[0]:,} candidates × {size[1]:,} logged pairs and next states is over the limit of "
             f"{MAX_VALUES:,} values. Pass fewer candidates, or part of the log."
         )
@@ -82,19 +82,18 @@ def candidates(functions: Iterable[Any], data: Dataset, *, batch_size: int = 819
         q = _evaluate(f"Candidate {index}", function, states, batch_size)
         actions = actions or max(q.shape[1], least_actions)
         if q.shape[1] != actions:
-            raise ValueError(f"Candidate {index} gives {q.shape[1]} action values, but there are {actions} actions.")
+            raise InputError(f"Candidate {index} gives {q.shape[1]} action values, but there are {actions} actions.")
         values = np.concatenate([q[at_pairs], _best(q[followers], allowed)])
         barred = np.isneginf(values)
         if barred.all():
-            raise ValueError(f"Candidate {index} is -inf on the whole log, so it cannot be scored; leave it out.")
+            raise InputError(f"Candidate {index} is -inf on the whole log, so it cannot be scored; leave it out.")
         F[index, :, 0], filled[index, :, 0] = np.where(barred, values[~barred].min(), values), barred
 
     next_place = np.zeros(len(data), np.int32)
     next_place[~done] = len(pairs) + follower_place
     # A log that was read keeps its summary, which says whether bounds may rest on it, but not its labels.
-    labels: dict[str, Any] = {name: () for name in ("states", "actions", "features") if hasattr(data, name)}
     renumbered = {"state": pair_place, "action": 0 * action, "next_state": next_place, "done": done, "allowed": None}
-    return Candidates(F, dataclasses.replace(data, **renumbered, **labels), filled)
+    return Candidates(F, dataclasses.replace(data, **renumbered, labels=Labels()), filled)
 
 
 def _distinct(states: Array) -> tuple[Array, Array]:
@@ -121,7 +120,7 @@ def _evaluate(name: str, function: Any, states: Array, batch_size: int) -> Array
             values = values.detach().cpu().double().numpy()
         values = checks.as_numbers(name, values).astype(np.float64)
         if values.ndim != 2 or len(values) != len(batch):
-            raise ValueError(f"{name} gave shape {values.shape} for {len(batch)} states, but must give [m, A].")
+            raise InputError(f"{name} gave shape {values.shape} for {len(batch)} states, but must give [m, A].")
         parts.append(values)
     q = np.concatenate(parts)
     checks.require(
@@ -139,9 +138,9 @@ def _as_callable(name: str, function: Any, states: Array) -> Callable[[Array], A
         return getattr(function, "predict", function)
     table = checks.as_numbers(name, function)
     if table.ndim != 2 or states.ndim != 1:
-        raise ValueError(f"{name} must be a function from states to [m, A], or for state ids a table [S, A].")
+        raise InputError(f"{name} must be a function from states to [m, A], or for state ids a table [S, A].")
     if states[-1] >= len(table):
-        raise ValueError(f"{name} is a table of {len(table)} states, but the log has state {states[-1]}.")
+        raise InputError(f"{name} is a table of {len(table)} states, but the log has state {states[-1]}.")
     return table.__getitem__
 
 

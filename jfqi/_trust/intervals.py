@@ -5,7 +5,7 @@ from functools import cached_property
 
 import numpy as np
 
-from jfqi._base.precision import Array
+from jfqi._base import Array
 
 _BISECTIONS = 44
 

@@ -5,22 +5,21 @@ from typing import Any
 
 import numpy as np
 
-from jfqi._base import checks
-from jfqi._base.precision import Array, in_float64, is_concrete
-from jfqi._base.records import record, static
-from jfqi._kernel.classes import as_class
-from jfqi._kernel.updates import empirical_loss
-from jfqi._learning.episodes import Episodes
-from jfqi._learning.ranges import (
-    as_delta,
+from jfqi._base import Array, InputError, checks, record, static
+from jfqi._base.checks import as_delta
+from jfqi._base.precision import in_float64, is_concrete
+from jfqi._exact import empirical_loss
+from jfqi._model.counts import Counts, count
+from jfqi._model.data import Dataset
+from jfqi._model.episodes import Episodes
+from jfqi._model.ranges import (
     as_range,
     range_of_returns,
     require_faithful,
     require_rewards_within,
     with_ending,
 )
-from jfqi._model.counts import Counts, count
-from jfqi._model.data import Dataset
+from jfqi._search.storage import as_class
 from jfqi._trust import bvft
 from jfqi._trust.finite_class import Candidates, candidates
 
@@ -85,22 +84,22 @@ def select(
     (0, 1)
     """
     if rule not in RULES:
-        raise ValueError(f"rule is {rule!r}; it must be one of {', '.join(map(repr, RULES))}.")
+        raise InputError(f"rule is {rule!r}; it must be one of {', '.join(map(repr, RULES))}.")
     if not is_concrete(gamma):
-        raise ValueError("select cannot be traced; call it outside jit and vmap.")
+        raise InputError("select cannot be traced; call it outside jit and vmap.")
     if resolutions is not None:
         resolutions = checks.as_numbers("resolutions", resolutions, np.float64).ravel()
         if rule != "bvft" or not len(resolutions) or not (np.isfinite(resolutions) & (resolutions > 0)).all():
-            raise ValueError(f"resolutions is {resolutions}; it must be positive bin widths, for rule='bvft' only.")
+            raise InputError(f"resolutions is {resolutions}; it must be positive bin widths, for rule='bvft' only.")
     if value_range is not None and reward_range is None:
-        raise ValueError("value_range serves only to refute candidates, which also needs reward_range; pass both.")
+        raise InputError("value_range serves only to refute candidates, which also needs reward_range; pass both.")
     gamma, delta = float(checks.as_gamma(gamma)), as_delta(delta)
     found = candidates(functions, data, batch_size=batch_size)
     checks.require(
         np.maximum(found.F.max((1, 2)), -found.F.min((1, 2))) < _LARGEST,
         lambda index: f"Candidate {index} is too large to square in float64. If its training diverged, leave it out.",
     )
-    counts, refuted = count(found.data, as_class(found.F).shape[1:]), None
+    counts, refuted = count(found.data, as_class(found.F).table_shape), None
     if reward_range is not None:
         rewards = as_range("reward_range", reward_range)
         require_rewards_within(data, rewards)

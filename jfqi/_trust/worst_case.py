@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from jfqi._base.precision import EPS, Array
+from jfqi._base import EPS, Array
 from jfqi._trust.intervals import Laws
 
 # Every iterate is a bound, so these decide only how tight it is.

@@ -8,8 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jfqi._base import checks
-from jfqi._base.precision import Array, float64, in_float64, is_concrete
+from jfqi._base import Array, InputError, checks
+from jfqi._base.precision import entry_point, in_float64, is_concrete
 from jfqi._model.data import Dataset
 
 MAX_EPISODES = 2**20
@@ -37,12 +37,12 @@ class CarOnTheHill:
         """The 17 × 17 states over which a policy is scored, `[289, 2]`."""
         return (np.indices((17, 17)).reshape(2, -1).T - 8) * np.array([[0.125, 0.375]])
 
-    @float64
+    @entry_point
     def step(self, states: Array, actions: Array) -> tuple[Array, Array, Array]:
         """The next states `[m, 2]`, rewards `[m]` and endings `[m]`, 0.1 s later. Works under `jit` and `vmap`."""
         states, actions = checks.as_numbers("states", states, np.float64), checks.as_ids("actions", actions)
         if states.ndim != 2 or states.shape[1] != 2:
-            raise ValueError(f"states has shape {states.shape}, but must be (position, speed), [m, 2].")
+            raise InputError(f"states has shape {states.shape}, but must be (position, speed), [m, 2].")
         checks.require_shape("actions", actions, states.shape[:1], "one for each state, [m]")
         return _step(
             states, actions, checks.require_finite("states", states) & checks.require_ids("actions", actions, 2)
@@ -53,9 +53,9 @@ class CarOnTheHill:
         """Episodes of random actions from rest at the bottom of the hill, each played to its end."""
         episodes = checks.as_count("episodes", episodes)
         if episodes > MAX_EPISODES:
-            raise ValueError(f"episodes is {episodes:,}, over the limit of {MAX_EPISODES:,}.")
+            raise InputError(f"episodes is {episodes:,}, over the limit of {MAX_EPISODES:,}.")
         if not is_concrete(key):
-            raise ValueError("The log has a random number of rows, so it cannot be traced.")
+            raise InputError("The log has a random number of rows, so it cannot be traced.")
         rng = np.random.default_rng(np.asarray(jax.random.bits(key, (4,), jnp.uint32)))
         steps = self._play(np.tile([-0.5, 0.0], (episodes, 1)), lambda states: rng.integers(2, size=len(states)))
         columns = [np.concatenate(column) for column in zip(*steps, strict=True)]

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from jfqi._base.precision import Array
+from jfqi._base import Array
 from jfqi._model.data import Dataset
 
 

@@ -3,8 +3,9 @@
 import jax
 import numpy as np
 
+from jfqi._base import Array
 from jfqi._base.checks import as_count, require, require_key
-from jfqi._base.precision import Array, in_float64, namespace, uniform
+from jfqi._base.precision import in_float64, namespace, uniform
 from jfqi._model.mdp import MDP, require_table_fits
 
 

@@ -1,6 +1,6 @@
 """Regressors for `fqi`, for logs whose states are too many for a finite class, or are feature vectors."""
 
-from jfqi._fitting.custom import Regressor
+from jfqi._fqi.custom import Regressor
 from jfqi.regressors._averagers import KNN, Kernel
 from jfqi.regressors._contraction import contraction
 from jfqi.regressors._features import Radial, Tiles

@@ -9,12 +9,12 @@ from typing import Any
 
 import numpy as np
 
-from jfqi._base import checks
+from jfqi._base import Array, InputError, checks, record, static
 from jfqi._base.loops import segment_sum, take
-from jfqi._base.matrix import Matrix
-from jfqi._base.precision import Array, is_concrete, namespace
-from jfqi._base.records import record, static
-from jfqi._fitting.regression import RegressionFitter, Rows
+from jfqi._base.operators import Sparse
+from jfqi._base.precision import is_concrete, namespace
+from jfqi._fqi.fitter import Learner
+from jfqi._fqi.regression import RegressionFitter, Rows
 from jfqi._model.data import Dataset
 from jfqi.regressors._density import distinct_rows, nearest, wary_rows
 from jfqi.regressors._features import Encoder, as_positive, prepare
@@ -27,7 +27,7 @@ _PROBES = 1024
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class KNN:
+class KNN(Learner):
     """The mean target of the k nearest rows that took the action, in standardised features.
 
     Rows in one and the same state are all taken or all left, so there may be more than k.
@@ -58,7 +58,7 @@ class KNN:
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Kernel:
+class Kernel(Learner):
     """Ormoneit and Sen's smoother: the mean of the action's targets, weighted by exp(−distance² / 2 h²).
 
     Args:
@@ -156,7 +156,7 @@ class _Average:
 
     def __call__(self, states: Array) -> Array:
         if not is_concrete(states):
-            raise ValueError("An averager searches for neighbours outside JAX, so its states cannot be traced.")
+            raise InputError("An averager searches for neighbours outside JAX, so its states cannot be traced.")
         points, means = self.encoder(states), self.means
         found = (self.smoother.weights(points[block]) for block in self.smoother.blocks(len(points)))
         xp = namespace(means)
@@ -172,7 +172,7 @@ class _AveragingSolver:
         place: Each row's next state among the distinct ones, `[n]`.
     """
 
-    matrix: Matrix
+    matrix: Sparse
     place: Array
     site: Array
     rows: Array
@@ -193,15 +193,15 @@ def _bind(smoother: _Smoother, encoder: Encoder, rows: Rows, gamma: Array) -> Re
     points, place = distinct_rows(encoder(rows.next_state))
     shape = (smoother.neighbours, len(points), rows.num_actions)
     if np.prod(shape) > MAX_WEIGHTS:
-        raise ValueError(
+        raise InputError(
             f"{shape[0]:,} neighbours × {shape[1]:,} next states × {shape[2]} actions is over the limit of "
             f"{MAX_WEIGHTS:,} weights. Ask for fewer neighbours, or a smaller bandwidth."
         )
-    # Matrix takes long lines in slabs of 8.
+    # Sparse takes long lines in slabs of 8.
     length = shape[0] if shape[0] <= 8 else -(-shape[0] // 8) * 8
     weight, site = np.zeros((length, *shape[1:])), np.zeros((length, *shape[1:]), np.int32)
     for block in smoother.blocks(len(points)):
         weight[: shape[0], block], site[: shape[0], block] = smoother.weights(points[block])
-    matrix = Matrix(weight.reshape(length, -1), site.reshape(length, -1), None, (weight[0].size, len(sites.rows)))
+    matrix = Sparse(weight.reshape(length, -1), site.reshape(length, -1), None, (weight[0].size, len(sites.rows)))
     solver = _AveragingSolver(matrix, place, sites.of_row, sites.rows, rows.num_actions)
     return RegressionFitter(solver, rows, gamma, partial(_Average, encoder=encoder, smoother=smoother))

@@ -4,7 +4,8 @@ from typing import Any
 
 import numpy as np
 
-from jfqi._base.precision import Array, in_float64
+from jfqi._base import Array, InputError
+from jfqi._base.precision import in_float64
 from jfqi.regressors._averagers import KNN, Kernel
 from jfqi.regressors._linear import Linear
 from jfqi.regressors._table import Table
@@ -28,10 +29,10 @@ def contraction(regressor: Any, data: Any, gamma: Array) -> float:
     if not isinstance(regressor, Table | KNN | Kernel | Linear):
         return np.inf
     fitter: Any = regressor.bind(data, gamma)
-    if np.isfinite(fitter.contraction):
-        return float(fitter.contraction)
+    if np.isfinite(fitter.rules.contraction):
+        return float(fitter.rules.contraction)
     if fitter.linear.gain_cost > MAX_GAIN_COST:
-        raise ValueError(
+        raise InputError(
             f"The check would take n² d = {fitter.linear.gain_cost:.1e} operations, over the limit of "
             f"{MAX_GAIN_COST:.1e}. Run fqi, which reports divergence, or use an averager."
         )

@@ -5,9 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from jfqi._base import checks
-from jfqi._base.precision import Array
-from jfqi._fitting.regression import Rows
+from jfqi._base import Array, InputError, checks
+from jfqi._fqi.regression import Rows
 
 _NEIGHBOURS = 8
 # Outliers must not fill the batches: a spacing counts for at most this many times the median one.
@@ -56,7 +55,7 @@ def wary_rows(rows: Rows, points: Array, onward: Array, pessimism: float) -> Row
     """Charges each row `pessimism` × the mean distance from its next state to the 8 nearest logged ones."""
     cost = checks.as_numbers("pessimism", pessimism, np.float64)
     if cost.ndim or not 0 <= cost < np.inf:
-        raise ValueError(f"pessimism must be one number, 0 or more; got {pessimism!r}.")
+        raise InputError(f"pessimism must be one number, 0 or more; got {pessimism!r}.")
     if cost == 0:
         return rows
     (logged, place), (onward, onward_place) = distinct_rows(points), distinct_rows(onward)

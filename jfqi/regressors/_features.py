@@ -5,10 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from jfqi._base import checks
-from jfqi._base.precision import Array, dot, namespace
-from jfqi._base.records import record, static
-from jfqi._fitting.regression import Rows
+from jfqi._base import Array, InputError, checks, record, static
+from jfqi._base.precision import dot, namespace
+from jfqi._fqi.regression import Rows
 from jfqi._model.data import Dataset
 
 MAX_FEATURES = 2**12
@@ -22,7 +21,7 @@ def product(left: Array, right: Array) -> Array:
 
 def require_size(rows: int, width: int) -> None:
     if width > MAX_FEATURES or rows * width > MAX_ENTRIES:
-        raise ValueError(
+        raise InputError(
             f"{rows:,} rows of {width:,} features are over the limit of {MAX_FEATURES:,} features or "
             f"{MAX_ENTRIES:,} entries. Use fewer features; for plain state ids, use Table()."
         )
@@ -66,7 +65,7 @@ class Tiles:
         tiles = default if self.tiles is None else checks.as_count("tiles", self.tiles, least=2)
         width = tilings * tiles ** len(varying)
         if width > MAX_FEATURES:
-            raise ValueError(
+            raise InputError(
                 f"{tilings} tilings of {tiles}^{len(varying)} tiles are over the limit of {MAX_FEATURES:,} features. "
                 "Use fewer, or Radial(), whose size does not depend on the dimension."
             )
@@ -153,7 +152,7 @@ class _Given:
     def __call__(self, states: Array) -> Array:
         points = checks.as_numbers("What features returns", self.function(states), np.float64)
         if points.ndim != 2 or len(points) != len(states) or points.shape[1] == 0:
-            raise ValueError(f"For {len(states)} states, features returns shape {points.shape}, not [m, d].")
+            raise InputError(f"For {len(states)} states, features returns shape {points.shape}, not [m, d].")
         checks.require_finite("features(states)", points)
         return points
 
@@ -177,17 +176,17 @@ def prepare(features: Any, data: Dataset, policy: Any, *, scale: bool) -> tuple[
         require_size(len(data), len(rows.tried))
         return rows, Encoder(_Lookup(np.eye(len(rows.tried))), None)
     if isinstance(features, type):
-        raise ValueError(f"features is a class; pass an instance, {features.__name__}().")
+        raise InputError(f"features is a class; pass an instance, {features.__name__}().")
     if hasattr(features, "adapt"):
         if not data.has_features:
-            raise ValueError(f"{type(features).__name__} needs states that are feature vectors, not ids.")
+            raise InputError(f"{type(features).__name__} needs states that are feature vectors, not ids.")
         features = features.adapt(np.asarray(data.state, np.float64))
     elif callable(features):
         features = _Given(features)
     elif features is not None:
         table = checks.as_numbers("features", features, np.float64)
         if data.has_features or table.ndim != 2 or len(table) < len(rows.tried) or table.size == 0:
-            raise ValueError(
+            raise InputError(
                 f"features has shape {table.shape}. It must be a function of states, or for a log of ids a "
                 "table [S, d] with a row for every state."
             )
@@ -200,5 +199,5 @@ def prepare(features: Any, data: Dataset, policy: Any, *, scale: bool) -> tuple[
 def as_positive(name: str, value: Any) -> float:
     number = checks.as_numbers(name, value, np.float64)
     if number.ndim or not 0 < number < np.inf:
-        raise ValueError(f"{name} must be one positive number; got {value!r}.")
+        raise InputError(f"{name} must be one positive number; got {value!r}.")
     return float(number)

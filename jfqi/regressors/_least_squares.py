@@ -4,8 +4,8 @@ import dataclasses
 
 import numpy as np
 
-from jfqi._base.precision import EPS, Array
-from jfqi._fitting.regression import Rows
+from jfqi._base import EPS, Array, InputError
+from jfqi._fqi.regression import Rows
 from jfqi.regressors._features import MAX_ENTRIES, require_size
 
 _BLOCK = 2**21
@@ -36,7 +36,7 @@ class Factors:
         (count, width), actions, dense = design.shape, rows.num_actions, isinstance(design, np.ndarray)
         require_size(count if dense else 1, width)
         if actions * width**2 > MAX_ENTRIES:
-            raise ValueError(
+            raise InputError(
                 f"{actions:,} actions × {width:,}² features is over the limit of {MAX_ENTRIES:,}; use fewer features."
             )
         inverse, free, constant = np.zeros((actions, width, width)), np.zeros((width, actions)), None

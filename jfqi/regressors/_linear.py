@@ -7,11 +7,12 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from jfqi._base import checks
-from jfqi._base.matrix import Matrix
-from jfqi._base.precision import EPS, Array, namespace
-from jfqi._base.records import record
-from jfqi._fitting.regression import RegressionFitter
+from jfqi._base import EPS, Array, InputError, checks, record
+from jfqi._base.operators import Dense, Operator
+from jfqi._base.packing import Entries, Use, pack
+from jfqi._base.precision import namespace
+from jfqi._fqi.fitter import Learner
+from jfqi._fqi.regression import RegressionFitter
 from jfqi._model.data import Dataset
 from jfqi.regressors._features import Encoder, TileCode, prepare, product
 from jfqi.regressors._least_squares import Factors
@@ -23,7 +24,7 @@ _MARGIN = EPS**0.5
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Linear:
+class Linear(Learner):
     """q(s, a) = φ(s) · w_a, by least squares. It may diverge; `contraction` can rule that out beforehand.
 
     The features may be dependent. Weights that an action's rows leave free are set so that its value falls
@@ -47,7 +48,7 @@ class Linear:
     def bind(self, data: Dataset, gamma: Array, policy: Any = None) -> RegressionFitter:
         gamma, ridge = checks.as_gamma(gamma), checks.as_numbers("ridge", self.ridge, np.float64)
         if ridge.ndim or not 0 <= ridge < np.inf:
-            raise ValueError(f"ridge must be one number, 0 or more; got {self.ridge!r}.")
+            raise InputError(f"ridge must be one number, 0 or more; got {self.ridge!r}.")
         rows, encoder = prepare(self.features, data, policy, scale=self.features is None)
         basis = _Basis(encoder)
         factors = Factors.of(basis.design(data.state), basis.design(rows.next_state), data.action, rows, ridge)
@@ -96,8 +97,8 @@ class _LinearQ:
 class _LinearSolver:
     """`Factors` in the form that jitted code takes. A model is the weights, `[d, A]`."""
 
-    gather: Matrix
-    onward: Matrix
+    gather: Operator
+    onward: Operator
     inverse: Array
     free: Array
     action: Array
@@ -114,8 +115,8 @@ class _LinearSolver:
         return weights - _MARGIN * jnp.where(size > 0, size, 1) * self.free, self.onward.times(weights)
 
 
-def _as_matrix(array: Array) -> Matrix:
+def _as_matrix(array: Array) -> Operator:
     if isinstance(array, np.ndarray):
-        return Matrix(array, None, None, (array.shape[0], array.shape[1]))
+        return Dense(array)
     entries = array.tocoo()
-    return Matrix.from_entries(entries.row, entries.col, entries.data, array.shape, wide=False)
+    return pack(Entries(entries.row, entries.col, entries.data, array.shape), Use.VECTORS)

@@ -10,12 +10,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jfqi._base import checks
+from jfqi._base import Array, checks, record, static
 from jfqi._base.loops import map_blocks, take
-from jfqi._base.precision import Array, namespace
-from jfqi._base.records import record, static
-from jfqi._fitting.loop import scramble
-from jfqi._fitting.regression import RegressionFitter, Rows
+from jfqi._base.precision import namespace
+from jfqi._fqi.fitter import Learner, scramble
+from jfqi._fqi.regression import RegressionFitter, Rows
 from jfqi._model.data import Dataset
 from jfqi.regressors._density import balanced_pool, wary_rows
 from jfqi.regressors._features import Encoder, as_positive, prepare, product
@@ -28,7 +27,7 @@ Layers = list[tuple[Array, Array]]
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class MLP:
+class MLP(Learner):
     """A float32 ReLU network with one output for each action, trained by Adam on standardised inputs and targets.
 
     Each fit starts from the last one's weights, and its learning rate falls to 0 along a cosine. Next values

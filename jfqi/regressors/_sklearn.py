@@ -6,17 +6,17 @@ from typing import Any
 
 import numpy as np
 
-from jfqi._base import checks
-from jfqi._base.precision import Array, is_concrete
-from jfqi._base.records import record, static
-from jfqi._fitting.regression import RegressionFitter
+from jfqi._base import Array, InputError, checks, record, static
+from jfqi._base.precision import is_concrete
+from jfqi._fqi.fitter import Learner
+from jfqi._fqi.regression import RegressionFitter
 from jfqi._model.data import Dataset
 from jfqi.regressors._density import distinct_rows
 from jfqi.regressors._features import Encoder, prepare
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Sklearn:
+class Sklearn(Learner):
     """Fits a fresh clone of `estimator` for each action, in each iteration.
 
     Ernst's tree-based FQI is `Sklearn(ExtraTreesRegressor(50, n_jobs=-1, random_state=0))`.
@@ -35,7 +35,7 @@ class Sklearn:
         base, estimator = checks.optional_import("sklearn.base", "sklearn"), self.estimator
         is_estimator = isinstance(estimator, base.BaseEstimator) and hasattr(estimator, "predict")
         if not is_estimator or base.is_classifier(estimator):
-            raise ValueError(f"estimator is {estimator!r}; it must be an instance of a scikit-learn regressor.")
+            raise InputError(f"estimator is {estimator!r}; it must be an instance of a scikit-learn regressor.")
         gamma = checks.as_gamma(gamma)
         rows, encoder = prepare(self.features, data, policy, scale=self.standardise)
         # Trees answer much faster when successive queries take the same branches.
@@ -66,7 +66,7 @@ class _SklearnQ:
 
     def __call__(self, states: Array) -> Array:
         if not is_concrete(states):
-            raise ValueError("scikit-learn predicts outside JAX, so its states cannot be traced.")
+            raise InputError("scikit-learn predicts outside JAX, so its states cannot be traced.")
         return self.models(self.encoder(states))
 
 

@@ -5,25 +5,25 @@ from typing import Any
 
 import numpy as np
 
-from jfqi._base import checks
-from jfqi._base.loops import branch, segment_sum
-from jfqi._base.precision import Array, is_concrete, namespace
-from jfqi._base.records import record, static
-from jfqi._fitting.loop import RELATIVE_TOLERANCE, Run, fingerprint
-from jfqi._fitting.policies import choices, expected_values
-from jfqi._fitting.result import TableQ
-from jfqi._fitting.stacked import first_table, policy_table
-from jfqi._model.bellman import Bellman, state_values
+from jfqi._base import Array, checks, record, static
+from jfqi._base.loops import segment_sum
+from jfqi._base.precision import is_concrete, namespace
+from jfqi._fqi.fitter import Fitter, Learner, Rules
+from jfqi._fqi.functions import QFunction, first_table
+from jfqi._fqi.loop import RELATIVE_TOLERANCE
+from jfqi._fqi.result import Fit
+from jfqi._model.bellman import Bellman
 from jfqi._model.counts import Counts, count, table_shape
 from jfqi._model.data import Dataset
 from jfqi._model.mdp import MDP
 from jfqi._model.planning import evaluate, solve
+from jfqi._model.policy import TablePolicy, shares_on
 
 _LARGE = 2**18
 
 
 @dataclasses.dataclass(frozen=True)
-class Table:
+class Table(Learner):
     """The mean target of each pair of ids. It takes a log or its `count`, and contracts by γ.
 
     An untried action has the value -inf: it is never preferred and never enters a max. A state that is reached
@@ -47,7 +47,7 @@ class Table:
     def bind(self, data: Dataset | Counts, gamma: Array, policy: Any = None) -> "TableFitter":
         counts = count(data, _shape_with_policy(data, policy))
         mdp = counts.as_mdp(gamma)
-        shares = None if policy is None else policy_table(policy, mdp)
+        shares = None if policy is None else shares_on(mdp, policy)
         xp = namespace(mdp, shares)
         tried = counts.visits > 0
         guessed = ~tried.any(1, keepdims=True) & mdp.allowed if shares is None else ~tried & (shares > 0)
@@ -56,7 +56,7 @@ class Table:
         mdp = dataclasses.replace(mdp, mean_reward=mean_reward, allowed=tried | guessed)
         # A contraction has no cycles to look for.
         memory = 1 if is_concrete(mdp.gamma) and mdp.gamma < 1 else 64
-        return TableFitter(Bellman.of(mdp), guessed, shares, mdp, memory)
+        return TableFitter(Bellman.of(mdp, shares=shares), guessed, shares, mdp, memory)
 
     def _floor(self, mdp: MDP, guessed: Array) -> Array:
         if self.floor is not None:
@@ -87,15 +87,14 @@ def _shape_with_policy(data: Any, policy: Any) -> tuple[int, int] | None:
     if policy is None or not isinstance(data, Dataset) or data.allowed is not None or not is_concrete(data, policy):
         return None
     states, actions = table_shape(data)
-    table = getattr(policy, "policy", policy)
-    if not callable(table) and np.ndim(table):
-        states = max(states, len(table))
-    chosen = choices(policy, np.arange(states, dtype=np.int32))
+    table = policy.policy if isinstance(policy, Fit) else policy.table if isinstance(policy, TablePolicy) else ()
+    states = max(states, len(table))
+    chosen = policy.choose(np.arange(states, dtype=np.int32))
     return states, max(actions, chosen.shape[1] if chosen.ndim == 2 else int(checks.as_ids("policy", chosen).max()) + 1)
 
 
 @record
-class TableFitter:
+class TableFitter(Fitter):
     """An iterate is a table, with 0 on the pairs that are not allowed.
 
     Attributes:
@@ -112,19 +111,12 @@ class TableFitter:
     memory: int = static()
 
     @property
-    def valid(self) -> Array:
-        given = (self.bellman.gamma, self.bellman.mean_reward, 0.0 if self.shares is None else self.shares)
-        xp = namespace(given)
-        return xp.stack([xp.isfinite(part).all() for part in given]).all()
-
-    @property
-    def contraction(self) -> Array:
-        return self.bellman.gamma
+    def rules(self) -> Rules:
+        valid = (self.bellman.gamma >= 0) & (abs(self.bellman.mean_reward) < np.inf).all()
+        return Rules(valid, self.bellman.gamma, self.memory)
 
     def start(self, init: Any) -> Array:
-        init = getattr(init, "predict", init)
-        init = init(np.arange(len(self.guessed), dtype=np.int32)) if callable(init) else init
-        table = first_table(init, self.bellman)
+        table = first_table(init, self.bellman.allowed, self.mdp.labels)
         xp = namespace(table, self.bellman)
         return xp.where(self.guessed, self.bellman.mean_reward, xp.where(self.bellman.allowed, table, 0))
 
@@ -140,33 +132,14 @@ class TableFitter:
         q = solve(mdp).q if self.shares is None else evaluate(mdp, self.shares).q
         return np.where(mdp.allowed, q, 0)
 
-    @property
-    def stepper(self) -> "TableFitter":
+    def for_loop(self) -> "TableFitter":
         return dataclasses.replace(self, mdp=None)
 
     def step(self, table: Array) -> Array:
-        if self.shares is None:
-            return self.bellman.backup(state_values(table, self.bellman.allowed))
-        return self.bellman.backup(expected_values(table, self.shares))
+        return self.bellman(table)
 
     def watch(self, table: Array) -> Array:
         return table
 
-    def identity(self, table: Array) -> Array:
-        return fingerprint(table)
-
-    def diverges(self, run: Run) -> Array:
-        mdp = self.mdp
-
-        def is_unbounded() -> Array:
-            try:
-                v = solve(mdp).v if self.shares is None else evaluate(mdp, self.shares).v
-            except ValueError:
-                return np.True_
-            return ~namespace(v).isfinite(v).all()
-
-        return branch(mdp.gamma == 1, is_unbounded, lambda: np.False_)
-
-    def finish(self, table: Array) -> TableQ:
-        allowed, xp = self.bellman.allowed, namespace(table, self.bellman)
-        return TableQ(xp.where(allowed | ~allowed.any(1, keepdims=True), table, -np.inf), allowed)
+    def finish(self, table: Array) -> QFunction:
+        return QFunction.of_table(table, self.bellman.allowed, self.mdp.labels)

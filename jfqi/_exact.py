@@ -1,0 +1,166 @@
+"""The exact core: losses, updates and the closure check of a finite class. `definitions` says the same plainly."""
+
+from typing import TypeAlias
+
+import jax
+import numpy as np
+
+from jfqi._base import Array, ArrayLike, Float, checks
+from jfqi._base.packing import Use
+from jfqi._base.precision import as_array, entry_point
+from jfqi._model.bellman import tables_on
+from jfqi._model.counts import Counts, count, count_for_one_backup
+from jfqi._model.data import Dataset
+from jfqi._model.labels import labels_of
+from jfqi._model.mdp import MDP, require_mdp
+from jfqi._search import direct
+from jfqi._search.closure import Closure
+from jfqi._search.function_class import FunctionClass, Stack, Update, require_answer
+from jfqi._search.problem import Problem
+from jfqi._search.storage import as_class
+from jfqi._search.tuning import tune
+
+MAX_LOSS_ENTRIES = 2**30
+ClassLike: TypeAlias = ArrayLike | FunctionClass
+
+
+@entry_point
+def empirical_loss(F: ClassLike, f_prev: ClassLike, data: Dataset | Counts, gamma: ArrayLike) -> Float[Array, "*M N"]:
+    """L_D(f; f′) = the mean over rows of (f(s, a) − r − γ max_a′ f′(s′, a′))², for every member f.
+
+    Args:
+        F: The class, `[N, S, A]`.
+        f_prev: The target f′, `[S, A]`; or a stack `[M, S, A]`, which gives the matrix `[M, N]`.
+        data: The log, or its `count`.
+        gamma: The discount.
+    """
+    members = as_class(F).listed()
+    return _losses(members, f_prev, *_counted(data, members, f_prev, gamma))
+
+
+@entry_point
+def population_loss(F: ClassLike, f_prev: ClassLike, mdp: MDP, rho: ArrayLike | None = None) -> Float[Array, "*M N"]:
+    """The expectation of `empirical_loss` when pairs are drawn from ρ: ‖f − T f′‖² plus a variance.
+
+    Args:
+        F: The class, `[N, S, A]`.
+        f_prev: The target f′, `[S, A]`; or a stack `[M, S, A]`, which gives the matrix `[M, N]`.
+        mdp: The model.
+        rho: The law of the pairs, `[S, A]`; by default uniform over the allowed ones.
+    """
+    require_mdp(mdp)
+    return _losses(as_class(F, mdp.shape).listed(), f_prev, *_modelled(mdp, rho, f_prev))
+
+
+@entry_point
+def empirical_update(
+    F: ClassLike, f_prev: ClassLike, data: Dataset | Counts, gamma: ArrayLike, *, batch_size: int | None = None
+) -> Update:
+    """φ(f′) = argmin over F of L_D(·; f′), exactly as float64 evaluation of the definition picks it.
+
+    Args:
+        F: The class: `[N, S, A]`, or a `FunctionClass` such as a grid.
+        f_prev: The target f′, `[S, A]`, or a stack `[M, S, A]`. `f_prev=F` gives the whole FQI map.
+        data: The log, or its `count`.
+        gamma: The discount.
+        batch_size: Tables held in float64 at once. It trades memory for speed and never changes the answer.
+
+    >>> data = Dataset(state=[0], action=[0], reward=[1.0], next_state=[0])
+    >>> F = [[[0.0]], [[1.0]], [[2.0]]]
+    >>> empirical_update(F, F, data, gamma=0.9).index.tolist()
+    [1, 2, 2]
+    """
+    members = as_class(F)
+    f_prev = members if f_prev is F else f_prev
+    return _update(members, f_prev, *_counted(data, members, f_prev, gamma), batch_size)
+
+
+@entry_point
+def population_update(
+    F: ClassLike, f_prev: ClassLike, mdp: MDP, rho: ArrayLike | None = None, *, batch_size: int | None = None
+) -> Update:
+    """φ∞(f′) = argmin over F of ‖f − T f′‖ under ρ: the update that unlimited data would make.
+
+    Args:
+        F: The class: `[N, S, A]`, or a `FunctionClass` such as a grid.
+        f_prev: The target f′, `[S, A]`, or a stack `[M, S, A]`.
+        mdp: The model.
+        rho: The law of the pairs, `[S, A]`; by default uniform over the allowed ones.
+        batch_size: As in `empirical_update`.
+    """
+    require_mdp(mdp)
+    members = as_class(F, mdp.shape)
+    f_prev = members if f_prev is F else f_prev
+    return _update(members, f_prev, *_modelled(mdp, rho, f_prev), batch_size)
+
+
+@entry_point
+def check_closure(F: ClassLike, mdp: MDP, rho: ArrayLike | None = None, *, batch_size: int | None = None) -> Closure:
+    """Measures max over f′ of min over f of ‖f − T f′‖² under ρ, and tests T F ⊆ F.
+
+    Args:
+        F: The class: `[N, S, A]`, or a `FunctionClass`. For a grid the error is bracketed.
+        mdp: The model.
+        rho: Weights for the distances, `[S, A]`; by default uniform. `closed` does not depend on them.
+        batch_size: As in `empirical_update`.
+
+    >>> mdp = MDP.from_outcomes([0], [0], [0], [1.0], [1.0], done=[True], gamma=0.9)
+    >>> bool(check_closure([[[0.0]], [[1.0]]], mdp).closed)
+    True
+    """
+    require_mdp(mdp)
+    members = as_class(F, mdp.shape)
+    closure = members.closure(Problem.of(mdp, rho, Use.BATCHES), _as_batch_size(batch_size))
+    require_answer(closure.error, mdp.allowed, F=members)
+    return closure
+
+
+def _is_single(f_prev: ClassLike) -> bool:
+    return not isinstance(f_prev, FunctionClass) and checks.rank_of("f_prev", f_prev) == 2
+
+
+def _counted(data: Dataset | Counts, F: FunctionClass, f_prev: ClassLike, gamma: ArrayLike) -> tuple[MDP, Problem]:
+    """A log is an MDP, with its frequencies as ρ. For one target, merging and packing its rows would not pay."""
+    if _is_single(f_prev):
+        counts = count_for_one_backup(data, F.table_shape)
+        use = Use.VECTORS if counts is data else Use.ONCE
+    else:
+        counts = count(data, F.table_shape)
+        use = Use.BATCHES
+    mdp = counts.as_mdp(gamma)
+    return mdp, Problem.of(mdp, counts.rho, use, counts.noise)
+
+
+def _modelled(mdp: MDP, rho: ArrayLike | None, f_prev: ClassLike) -> tuple[MDP, Problem]:
+    return mdp, Problem.of(mdp, rho, Use.VECTORS if _is_single(f_prev) else Use.BATCHES, np.float64(0))
+
+
+def _as_targets(f_prev: ClassLike, mdp: MDP) -> Stack:
+    if labels_of(f_prev) is not None:
+        f_prev = tables_on(mdp, "f_prev", np.asanyarray(f_prev))
+    if _is_single(f_prev):
+        f_prev = checks.as_numbers("f_prev", f_prev)[None]
+    return as_class(f_prev, mdp.shape, "f_prev").listed()
+
+
+def _as_batch_size(batch_size: int | None) -> int | None:
+    return None if batch_size is None else checks.as_count("batch_size", batch_size)
+
+
+def _losses(F: Stack, f_prev: ClassLike, mdp: MDP, problem: Problem) -> Float[Array, "*M N"]:
+    targets = _as_targets(f_prev, mdp)
+    mend = "Pass fewer targets at a time; the updates find each argmin without the matrix."
+    if len(targets) > 1:
+        checks.require_at_most("The size of the loss matrix", len(targets) * len(F), MAX_LOSS_ENTRIES, mend)
+    tuning = tune(F.part_size, 1, F.table_shape)
+    rows = [as_array(F.map_members(direct.losses, problem, block, tuning)) for _, block in targets.blocks()]
+    losses = rows[0] if len(rows) == 1 else np.concatenate(rows)
+    require_answer(losses, mdp.allowed, F=F, f_prev=targets)
+    return losses[0] if _is_single(f_prev) else losses
+
+
+def _update(F: FunctionClass, f_prev: ClassLike, mdp: MDP, problem: Problem, batch_size: int | None) -> Update:
+    targets = _as_targets(f_prev, mdp)
+    update = F.update(problem, targets, _as_batch_size(batch_size))
+    require_answer(update.loss, mdp.allowed, F=F, f_prev=targets)
+    return jax.tree.map(lambda field: as_array(field)[0], update) if _is_single(f_prev) else update

@@ -1,0 +1,1 @@
+"""Grids: classes of exponential size that are searched without being listed."""

@@ -1,0 +1,151 @@
+"""The user's names for states, actions and features, and how two sets of them are matched.
+
+Things that both have labels are matched by label. A log, model or fit without labels has ids: whole-number labels
+are then read as those ids, a list that the user gave is read in its order, and anything else is refused.
+A bare array or function is always in the ids of whatever it is passed with.
+"""
+
+import dataclasses
+import functools
+import re
+import unicodedata
+from collections.abc import Iterable
+from typing import Any, Self
+
+import numpy as np
+
+from jfqi._base import Array, Flag, InputError, Int, checks
+from jfqi._base.errors import quoted
+from jfqi._base.precision import is_concrete, namespace
+
+
+def label_key(label: object) -> str:
+    """What makes labels the same: their text, with accents composed and 1.0 as 1."""
+    text = str(label).lower() if isinstance(label, bool | np.bool_) else str(label).strip()
+    whole = re.fullmatch(r"(-?[0-9]+)(\.0+)?", text)
+    if whole is None:
+        return unicodedata.normalize("NFC", text)
+    return "0" if whole[1] == "-0" else whole[1]
+
+
+@dataclasses.dataclass(frozen=True)
+class Names:
+    """The labels of states or of actions, in the order of their ids; none, where there are only ids.
+
+    Attributes:
+        given: Whether the user chose this order.
+    """
+
+    labels: tuple[Any, ...] = ()
+    given: bool = False
+
+    def __len__(self) -> int:
+        return len(self.labels)
+
+    def __getitem__(self, index: Any) -> Any:
+        """The label of an id; the id itself if it has none."""
+        return self.labels[int(index)] if 0 <= index < len(self) else int(index)
+
+    @functools.cached_property
+    def _ids(self) -> dict[str, int]:
+        return {label_key(label): index for index, label in enumerate(self.labels)}
+
+    @functools.cached_property
+    def look_like_ids(self) -> bool:
+        """Whether a whole number could mean one thing as a label, and another as an id."""
+        return any(re.fullmatch("-?[0-9]+", key) and int(key) != index for key, index in self._ids.items())
+
+    def find(self, labels: Iterable[object]) -> Int[np.ndarray, " m"]:
+        """The id of each label, however it is typed; -1 if there is no such label."""
+        keys = map(label_key, labels)
+        if self.labels:
+            return np.array([self._ids.get(key, -1) for key in keys], np.int32)
+        return np.array([int(key) if re.fullmatch("[0-9]{1,9}", key) else -1 for key in keys], np.int32)
+
+    def ids_in(self, other: "Names", count: int) -> Int[np.ndarray, " count"]:
+        """For each of the first `count` ids here, the id in `other` of the same thing; -1 if it has none."""
+        by_position = (self.given and not other) or (other.given and not self)
+        if by_position or self.labels == other.labels:
+            return np.arange(count, dtype=np.int32)
+        return other.find(self[index] for index in range(count))
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Labels:
+    """What the ids and the columns of a log, a model or a fit stand for.
+
+    Attributes:
+        states: `states[i]` is the label of state i.
+        actions: Likewise.
+        features: The name of each feature.
+    """
+
+    states: Names = dataclasses.field(default_factory=Names)
+    actions: Names = dataclasses.field(default_factory=Names)
+    features: tuple[str, ...] = ()
+
+    def __repr__(self) -> str:
+        return f"Labels({len(self.states)} states, {len(self.actions)} actions, {len(self.features)} features)"
+
+    def pair(self, state: Any, action: Any) -> str:
+        return f"state {self.states[state]}, action {self.actions[action]}"
+
+    def states_in(self, other: "Labels", states: Array, owner: str, needed: Flag = np.True_) -> Array:
+        """Ids `[m]` or features `[m, d]` as `other` has them. A state that it lacks is -1, or refused if `needed`."""
+        if states.ndim == 2:
+            return states[:, self._columns_for(other, states.shape[1], owner)]
+        if self.states.labels == other.states.labels:
+            return states
+        count = len(self.states) or int(np.max(states)) + 1
+        ids = namespace(states).asarray(self.states.ids_in(other.states, count))[states]
+        checks.require(
+            (ids >= 0) | ~needed,
+            lambda row: f"{owner} has no state {self.states[states[row]]!r}. {mend_labels('states')}",
+        )
+        return ids
+
+    def _columns_for(self, other: "Labels", width: int, owner: str) -> Int[np.ndarray, " d"]:
+        if not (self.features and other.features):
+            return np.arange(width)
+        if missing := [name for name in other.features if name not in self.features]:
+            raise InputError(f"{owner} needs the features {quoted(missing)}, but there are {quoted(self.features)}.")
+        return np.array([self.features.index(name) for name in other.features])
+
+    def tag(self, table: Any) -> Any:
+        """A result with a row for each state, as an array that remembers these labels if there are any."""
+        if table is None or not self.states or not is_concrete(table):
+            return table
+        tagged = np.asarray(table).view(LabelledArray)
+        tagged.labels = self
+        return tagged
+
+
+def mend_labels(kind: str) -> str:
+    return f"To give two logs, or a log and a model, the same {kind}, read each with {kind}=[…], a list of them all."
+
+
+class LabelledArray(np.ndarray):
+    """A policy or a table of values that remembers its labels. Whatever is computed from it is a bare array."""
+
+    labels: Labels | None = None
+
+    def __array_wrap__(self, array: Any, context: Any = None, return_scalar: bool = False) -> Any:
+        return np.asarray(array)[()]
+
+    def __repr__(self) -> str:
+        return repr(np.asarray(self))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return (self.labels or Labels()).tag, (np.asarray(self),)
+
+    def __deepcopy__(self, memo: object = None, /) -> Self:
+        return self.copy()
+
+    __copy__ = __deepcopy__
+
+    def copy(self, order: Any = "C") -> Self:
+        return (self.labels or Labels()).tag(np.array(self, order=order))
+
+
+def labels_of(table: object) -> Labels | None:
+    return table.labels if isinstance(table, LabelledArray) else None
