@@ -16,6 +16,7 @@ from jfqi._base.types import QStack, QTable
 from jfqi._classes.builders import host_stack
 from jfqi._exact import ClassLike
 from jfqi._model.bellman import on_allowed, tables_on
+from jfqi._model.graphs import can_recur
 from jfqi._model.labels import labels_of
 from jfqi._model.mdp import MDP, require_mdp
 from jfqi._search.problem import Problem
@@ -60,7 +61,7 @@ def closed_class(
     checks.require_concrete("The size of a closed class depends on the model's values", mdp)
     starts = _starts(mdp, seeds, dtype)
     tolerance = checks.as_scalar("tolerance", tolerance, 0)
-    if tolerance and not _can_recur(mdp):
+    if tolerance and not can_recur(mdp):
         tolerance = 0.0
     if max_size is None:
         max_size = max(min(_MAX_SIZE, MAX_BUILT_ENTRIES // 4 // starts[0].size), 1)
@@ -158,14 +159,3 @@ def _least_length(mdp: MDP, table: np.ndarray, backup: np.ndarray, slack: float)
         return 0
     size = np.abs(mdp.mean_reward).max() + np.abs(backup).max() + np.abs(change).max() / (1 - gamma)
     return math.log(max(slack, EPS * (4 + math.sqrt(len(table))) * size) / least) / math.log(decay)
-
-
-def _can_recur(mdp: MDP) -> bool:
-    from scipy.sparse import coo_array
-    from scipy.sparse.csgraph import connected_components
-
-    outcomes = jax.tree.map(np.asarray, mdp.outcomes)
-    onward = (outcomes.probability > 0) & ~outcomes.done
-    state, next_state = outcomes.pair[onward] // mdp.num_actions, outcomes.next_state[onward]
-    graph = coo_array((np.ones(len(state), bool), (state, next_state)), shape=(mdp.num_states,) * 2)
-    return bool((state == next_state).any()) or connected_components(graph, connection="strong")[0] < mdp.num_states
