@@ -9,7 +9,7 @@ import numpy as np
 
 import jfqi
 from benchmarks.harness import QUICK, in_fresh_process, measure, once, peak_gigabytes, table
-from jfqi._theory.draws import possible_rows
+from jfqi._replicate.draws import possible_rows
 from tests import oracles
 from tests.instances import icu_sepsis
 

@@ -21,18 +21,26 @@ from jfqi._model.mdp import MDP
 from jfqi._model.planning import Evaluation, Solution, evaluate, solve
 from jfqi._model.sampling import rollout, sample
 from jfqi._online import monte_carlo, q_learning, td0
+from jfqi._replicate.replication import Replication, replicate
 from jfqi._search.closure import Closure
 from jfqi._search.function_class import FunctionClass, Member, Update
 from jfqi._search.problem import Norm
 from jfqi._search.storage import ShardedClass, shard
-from jfqi._theory import analyze, concentrability, occupancy, replicate, weighted_norm
-from jfqi._trust import candidates, certify, select
+from jfqi._theory.analysis import Analysis, analyze
+from jfqi._theory.coverage import Coverage, concentrability
+from jfqi._theory.occupancy import occupancy, weighted_norm
+from jfqi._trust.certificate import Certificate, certify
+from jfqi._trust.finite_class import candidates
+from jfqi._trust.selection import Selection, select
 
 __all__ = [
     "MDP",
+    "Analysis",
     "Basins",
+    "Certificate",
     "Closure",
     "Counts",
+    "Coverage",
     "Dataset",
     "Evaluation",
     "Fit",
@@ -44,6 +52,8 @@ __all__ = [
     "Norm",
     "QFunction",
     "Realizability",
+    "Replication",
+    "Selection",
     "ShardedClass",
     "Solution",
     "Status",

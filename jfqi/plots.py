@@ -6,10 +6,10 @@ import numpy as np
 
 from jfqi._base import Array, InputError
 from jfqi._base.checks import as_numbers, optional_import
+from jfqi._replicate.replication import Replication
 from jfqi._theory.analysis import Analysis
 from jfqi._theory.coverage import Coverage
 from jfqi._theory.ladder import RUNGS, round_up
-from jfqi._theory.replication import Replication
 
 __all__ = ["coverage", "error_by_iteration", "error_by_size", "ladder", "loss_matrix", "page"]
 

@@ -12,8 +12,8 @@ from scipy import stats
 
 import jfqi
 from jfqi import MDP, Dataset
-from jfqi._theory import replication
-from jfqi._theory.draws import Multinomial, Quantiles, possible_rows
+from jfqi._replicate import replication
+from jfqi._replicate.draws import Multinomial, Quantiles, possible_rows
 from tests import oracles
 from tests.instances import cyc, random_mdp
 
@@ -87,7 +87,7 @@ def test_every_run_agrees_with_fqi_by_the_definition(kind, monkeypatch):
     if kind == "uneven":
         # Most pairs have no rows, and the targets are too many to list.
         rho.flat[np.flatnonzero(rho)[3:]] = 0
-        monkeypatch.setattr("jfqi._theory.runs._MOST_LISTED", 0)
+        monkeypatch.setattr("jfqi._replicate.runs._MOST_LISTED", 0)
     rho /= rho.sum()
     F[-1] = 1e5
     drawn, draw = [], Multinomial.draw

@@ -22,9 +22,9 @@ from jfqi._exact import empirical_loss
 from jfqi._io.files import DAMAGED_HEADER
 from jfqi._model.bellman import Bellman, state_values
 from jfqi._model.mdp import MDP, as_rho
+from jfqi._replicate.draws import MAX_DRAWS, draw_counts
+from jfqi._replicate.replication import MAX_CLASS_ENTRIES, Replication, replicate
 from jfqi._theory.analysis import Analysis, analyze
-from jfqi._theory.draws import MAX_DRAWS, draw_counts
-from jfqi._theory.replication import MAX_CLASS_ENTRIES, Replication, replicate
 
 _EXAMPLE_GAMMA, _EXAMPLE_ROWS = 0.7, 10**8
 _GYM_GAMMA, _ROWS = 0.99, 10**6

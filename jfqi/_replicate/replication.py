@@ -16,10 +16,10 @@ from jfqi._base.progress import progress
 from jfqi._fqi.fqi import MAX_ITERATIONS
 from jfqi._model.mdp import MDP, as_rho
 from jfqi._model.planning import evaluate, solve
+from jfqi._replicate.draws import MAX_DRAWS, Multinomial, generator, possible_rows
+from jfqi._replicate.runs import Study, run_logs
 from jfqi._search.function_class import FunctionClass as StructuredClass
 from jfqi._theory.assumptions import Assumptions, check_inputs, loss_of, measure, reward_range_of, rounding_of
-from jfqi._theory.draws import MAX_DRAWS, Multinomial, generator, possible_rows
-from jfqi._theory.runs import Study, run_logs
 from jfqi._theory.tables import backups_of, norms, on_allowed
 
 MAX_LOGS = 2**26
