@@ -1,6 +1,6 @@
 """Fitted Q-Iteration from batch data, and its exact analysis."""
 
-from jfqi import bounds, plots, problems, regressors
+from jfqi import bounds, definitions, plots, problems, regressors
 from jfqi._base import InputError
 from jfqi._classes.attractors import Basins, basins
 from jfqi._classes.builders import linear_class, perturbed_class, union
@@ -33,6 +33,7 @@ from jfqi._trust.certificate import Certificate, certify
 from jfqi._trust.finite_class import candidates
 from jfqi._trust.selection import Selection, select
 
+__version__ = "0.1.0"
 __all__ = [
     "MDP",
     "Analysis",
@@ -71,6 +72,7 @@ __all__ = [
     "closure_witness",
     "concentrability",
     "count",
+    "definitions",
     "empirical_loss",
     "empirical_update",
     "evaluate",

@@ -13,8 +13,8 @@ from jfqi._base.checks import optional_import
 LAYERS = [
     ["_base"],
     ["_model"],
-    ["_search", "problems", "definitions"],
-    ["_exact", "_fqi", "_grid"],
+    ["_search", "problems"],
+    ["_exact", "_fqi", "_grid", "definitions"],
     ["_classes", "regressors"],
     ["bounds", "_online"],
     ["_theory", "_trust"],
