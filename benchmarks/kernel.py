@@ -4,7 +4,6 @@ import sys
 import time
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 import jfqi
@@ -93,13 +92,9 @@ def _one_target(N, S, A):
 
     @jax.jit
     def literal(F, log):
-        def row_loss(f, s, a, r, following):
-            return jnp.square(f[s, a] - r - 0.99 * F[1, following].max())
-
-        rows = (log.state, log.action, log.reward, log.next_state)
-        return jax.lax.map(
-            lambda f: jax.vmap(row_loss, (None, 0, 0, 0, 0))(f, *rows).mean(), F, batch_size=256
-        ).argmin()
+        # All members at once would hold N × n errors.
+        blocks = F.reshape(-1, 256, S, A)
+        return jax.lax.map(lambda block: jfqi.definitions.empirical_loss(block, F[1], log, 0.99), blocks).argmin()
 
     ours = measure(lambda: jfqi.empirical_update(resident, F[1], data, mdp.gamma).index, repeats=15)
     slow, peer = measure(lambda: literal(resident, data), repeats=1), measure(on_counts, repeats=15)

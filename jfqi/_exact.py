@@ -138,7 +138,7 @@ def _modelled(mdp: MDP, rho: ArrayLike | None, f_prev: ClassLike) -> tuple[MDP, 
 def _as_targets(f_prev: ClassLike, mdp: MDP) -> Stack:
     if labels_of(f_prev) is not None:
         f_prev = tables_on(mdp, "f_prev", np.asanyarray(f_prev))
-    if _is_single(f_prev):
+    if not isinstance(f_prev, FunctionClass) and _is_single(f_prev):
         f_prev = checks.as_numbers("f_prev", f_prev)[None]
     return as_class(f_prev, mdp.shape, "f_prev").listed()
 

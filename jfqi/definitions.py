@@ -12,9 +12,10 @@ from typing import NamedTuple
 import chex
 import jax
 import jax.numpy as jnp
-from jax import Array, lax
-from jaxtyping import Bool, Float, Int
+from jax import lax
 
+from jfqi._base import Array, Bool, Float, Int
+from jfqi._base.precision import in_callers_precision
 from jfqi._model.counts import Counts
 from jfqi._model.data import Dataset
 from jfqi._model.mdp import MDP
@@ -47,8 +48,9 @@ def loss(f: Float[Array, "S A"], f_prev: Float[Array, "S A"], data: Dataset | Co
 @jax.jit
 def empirical_loss(F: Float[Array, "N S A"], f_prev: Array, data: Dataset | Counts, gamma: Array) -> Array:
     """L_D(f; f′) for every member f, `[N]`; for a stack of targets, `[M, N]`."""
-    F = jnp.asarray(F)
-    f_prev = jnp.asarray(f_prev)
+    F = jnp.asarray(F, float)
+    f_prev = jnp.asarray(f_prev, float)
+    data = in_callers_precision(data)
     chex.assert_rank([F, f_prev], [3, {2, 3}])
 
     def of_every_member(target: Array) -> Array:
@@ -75,14 +77,14 @@ class Iterates(NamedTuple):
 @partial(jax.jit, static_argnames="iterations")
 def fqi(F: Array, data: Dataset | Counts, gamma: Array, iterations: int, init: Array | None = None) -> Iterates:
     """f_k = φ(f_{k−1}), from f₀ = `init`, or else the zero function."""
-    F = jnp.asarray(F)
-    first = jnp.zeros_like(F[0]) if init is None else jnp.asarray(init)
+    F = jnp.asarray(F, float)
+    first = jnp.zeros_like(F[0]) if init is None else jnp.asarray(init, float)
 
     def step(f: Array, _: None) -> tuple[Array, Array]:
         index = empirical_update(F, f, data, gamma).index
-        return F[index].astype(f.dtype), index
+        return F[index], index
 
-    last, path = lax.scan(step, first.astype(jnp.result_type(F, first)), length=iterations)
+    last, path = lax.scan(step, first, length=iterations)
     allowed = jnp.ones(last.shape, bool) if data.allowed is None else data.allowed
     q = jnp.where(allowed.any(1, keepdims=True), jnp.where(allowed, last, -jnp.inf), 0)
     return Iterates(path, q, q.argmax(1))
@@ -100,15 +102,17 @@ def backup(mdp: MDP, f: Float[Array, "S A"]) -> Float[Array, "S A"]:
 def check_closure(F: Float[Array, "N S A"], mdp: MDP, rho: Float[Array, "S A"] | None = None) -> Closure:
     """The inherent Bellman error, max over f′ of min over f of ‖f − T f′‖² under ρ, and whether T F ⊆ F."""
     F = 1.0 * jnp.asarray(F)
+    mdp = in_callers_precision(mdp)
     chex.assert_shape(F, (None, *mdp.shape))
     weights = mdp.allowed * (1.0 if rho is None else jnp.asarray(rho))
-    members = jnp.where(mdp.allowed[None], F, 0)
+    members = jnp.where(mdp.allowed[None], F, 0).astype(float)
+    rewards = jnp.abs(mdp.outcomes.reward)
 
     def compare(f_prev: Array) -> tuple[Array, Array]:
         gaps = members - backup(mdp, f_prev)[None]
         distances = jnp.sum(weights[None] * gaps**2, (1, 2)) / weights.sum()
         # "Equal" allows a few units in the last place of the terms of the backup.
-        terms = backup(replace(mdp, outcomes=replace(mdp.outcomes, reward=abs(mdp.outcomes.reward))), abs(f_prev))
+        terms = backup(replace(mdp, outcomes=replace(mdp.outcomes, reward=rewards)), jnp.abs(f_prev))
         is_equal = abs(gaps) <= 8 * jnp.finfo(F.dtype).eps * terms[None]
         return distances, is_equal.all((1, 2)).any()
 

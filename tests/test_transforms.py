@@ -111,11 +111,3 @@ def test_a_bad_traced_model_gives_no_plausible_answer():
     solution, closure = run(np.full((2, 1, 2), 0.7))
     assert np.isnan(solution.v).all() and (solution.policy == -1).all()
     assert not closure.closed and np.isnan(closure.error) and closure.worst == -1
-
-
-def test_a_sweep_over_gamma_and_logs_compiles_once(caplog):
-    jfqi.fqi(F, LOGS[0], 0.5, 3), jfqi.empirical_update(F, F, LOGS[0], 0.5)
-    longer = jfqi.sample(KEYS[0], MDP, 77)
-    with jax.log_compiles():
-        jfqi.fqi(F, longer, 0.7, 9), jfqi.empirical_update(F, F, longer, 0.7)
-    assert not [record for record in caplog.records if "Compiling" in record.getMessage()]

@@ -82,18 +82,22 @@ def entry_point(function: Callable[_Args, _Result]) -> Callable[_Args, _Result]:
                 f"jfqi computes in float64, which JAX's {jax.default_backend()} backend lacks. "
                 "Run on a CPU or a GPU, as with JAX_PLATFORMS=cpu."
             )
-        export = functools.partial(_export, narrow=not jax.enable_x64.value)
-        result = scoped(*args, **kwargs)
-        with jax.enable_x64(True):
-            return jax.tree.map(export, result)
+        return in_callers_precision(scoped(*args, **kwargs))
 
     return entry
+
+
+def in_callers_precision(tree: _Result) -> _Result:
+    export = functools.partial(_export, narrow=not jax.enable_x64.value)
+    with jax.enable_x64(True):
+        return jax.tree.map(export, tree)
 
 
 def _admit(value: Any, admitted: dict[int, object]) -> Any:
     """An argument as it may enter the scope. One object that is passed twice stays one object."""
     if id(value) in admitted:
         return admitted[id(value)]
+    twin: Any
     if type(value) is np.ndarray and value.itemsize == 8:
         # JAX remembers the width that it gave an array by the array's identity, so each side needs its own object.
         twin = value.view()

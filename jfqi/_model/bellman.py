@@ -45,9 +45,9 @@ class Bellman:
     def values(self, q: QTables) -> Values:
         return state_values(q, self.allowed) if self.shares is None else expected_values(q, self.shares)
 
-    def expected_next(self, v: Array) -> QTables:
+    def expected_next(self, v: Flag) -> QTables:
         """E[v(s′) | s, a] for `v` `[..., S]`, with no value after an episode ends."""
-        return self.transitions.apply(v.astype(jnp.float64)).reshape(*v.shape, -1)
+        return self.transitions.apply(jnp.asarray(v, jnp.float64)).reshape(*v.shape, -1)
 
     def backup(self, v: Values) -> QTables:
         """R + γ P v, which is 0 on barred pairs."""
@@ -60,7 +60,7 @@ class Bellman:
         return self.mean_reward.reshape(-1, 1) + self.gamma * self.transitions.times(widen(v))
 
 
-def mask_barred(q: Array, allowed: Array, fill: float = -np.inf) -> Array:
+def mask_barred(q: Array, allowed: Flag, fill: float = -np.inf) -> Array:
     xp = namespace(q, allowed)
     return xp.where(xp.broadcast_to(allowed, q.shape), q, np.array(fill, q.dtype))
 

@@ -176,7 +176,7 @@ def _join(parts: list[_Cells]) -> _Cells:
     if len(parts) == 1:
         return parts[0]
     *columns, spreads = zip(*parts, strict=True)
-    return _Cells(*map(namespace(parts).concatenate, columns), sum(spreads))
+    return _Cells._make([*map(namespace(parts).concatenate, columns), sum(spreads)])
 
 
 def _is_crowded(shape: tuple[int, int], rows: int) -> bool:

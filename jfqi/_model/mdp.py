@@ -9,7 +9,7 @@ from jfqi._base import Array, ArrayLike, Bool, Flag, Float, InputError, checks, 
 from jfqi._base.checks import as_flags, as_ids, as_numbers, require, require_shape
 from jfqi._base.errors import option
 from jfqi._base.loops import segment_sum
-from jfqi._base.precision import in_float64, is_concrete, namespace
+from jfqi._base.precision import as_array, in_float64, is_concrete, namespace
 from jfqi._base.types import PairMask, QTable
 from jfqi._model.labels import Labels
 from jfqi._model.outcomes import Outcomes
@@ -56,7 +56,7 @@ class MDP:
     @property
     def terminal(self) -> Bool[Array, " S"]:
         """The states that have no action."""
-        return ~self.allowed.any(-1)
+        return as_array(~self.allowed.any(-1))
 
     @property
     def valid(self) -> Flag:
@@ -240,7 +240,7 @@ def _assemble(given: Outcomes, allowed: PairMask, gamma: ArrayLike, start: Array
         ),
     )
     valid &= require(
-        (abs(total - 1) <= checks.SUM_TOLERANCE) | ~allowed,
+        (xp.abs(total - 1) <= checks.SUM_TOLERANCE) | ~allowed,
         lambda s, a: f"state {s}, action {a}: probabilities sum to {total[s, a]:.8g}, not 1.",
     )
     acts = allowed.any(1)

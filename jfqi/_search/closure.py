@@ -118,6 +118,6 @@ def _likely_matches(part: "Part", problem: Problem, values: Array, likely: Array
     return map_blocks(on_block, tuning.rows, values, likely - part.offset)
 
 
-def _any_matches(part: "Part", problem: Problem, target: QTable, tuning: Tuning) -> Bool[Array, ""]:
+def _any_matches(part: "Part", problem: Problem, target: QTable, tuning: Tuning) -> Flag:
     values = problem.bellman.values(target[None])
     return map_blocks(lambda block: _matches(problem, block, values), tuning.rows, part.members).any()

@@ -10,7 +10,7 @@ from jfqi._base import EPS, Array, ArrayLike, Float, Int, Scalar, record, static
 from jfqi._base.loops import map_blocks, row_major, segment_sum, spoil, take
 from jfqi._base.operators import Operator
 from jfqi._base.packing import Use
-from jfqi._base.precision import dot, rounding_of, widen
+from jfqi._base.precision import dot, namespace, rounding_of, widen
 from jfqi._base.types import PairMask, QStack, QTable, QTables, Values
 from jfqi._model.bellman import Bellman, all_finite
 from jfqi._model.mdp import MDP, as_rho
@@ -98,7 +98,7 @@ class Problem:
         outcomes = mdp.outcomes
         if noise is not None:
             return cls(bellman, norm, outcomes, noise, None, None, EPS)
-        reward_size = outcomes.cached("reward size", lambda: outcomes.expectation(abs(outcomes.reward)))
+        reward_size = outcomes.cached("reward size", lambda: outcomes.expectation(namespace(mdp).abs(outcomes.reward)))
         return cls(bellman, norm, outcomes, None, reward_size, None, rounding_of(mdp))
 
     def values(self, targets: QStack, rows: int) -> Float[Array, "M S"]:

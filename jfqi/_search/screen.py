@@ -55,7 +55,7 @@ class Screen:
 class _Scan(NamedTuple):
     """A pass over the tiles. `ceiling` is an upper bound on each target's best score so far."""
 
-    tile: Scalar
+    tile: Int[Array, ""]
     floors: Float[Array, "groups B"]
     ceiling: Float[Array, " B"]
 
@@ -112,11 +112,13 @@ def coarse_floors(screen: Screen, shift: Float[Array, "B S"], tuning: Tuning) ->
         ceiling = jnp.minimum(scan.ceiling, best + screen.slack[0, scan.tile] + screen.slack[1, scan.tile] * size)
         least = least.astype(jnp.float64)
         least = (least - slip * jnp.abs(least)) * screen.unit + screen.offset
-        following = _next_tile((hope <= ceiling[None]).any(1), scan.tile)
+        following = _next_tile(jnp.any(hope <= ceiling[None], 1), scan.tile)
         return _Scan(following, overwrite(scan.floors, least, scan.tile * groups), ceiling)
 
     unseen = jnp.full((len(hope) * groups, len(size)), jnp.inf)
-    return lax.while_loop(lambda scan: scan.tile < len(hope), multiply, _Scan(np.int32(0), unseen, unseen[0])).floors
+    return lax.while_loop(
+        lambda scan: scan.tile < len(hope), multiply, _Scan(jnp.zeros((), jnp.int32), unseen, unseen[0])
+    ).floors
 
 
 def fine_floors(
@@ -126,7 +128,7 @@ def fine_floors(
     size = jnp.sqrt((shift * shift).sum(1))
     targets = _columns(shift, jnp.ones_like(size), size).T
     groups = tuning.tile // tuning.group
-    needed = doubtful.reshape(-1, groups).any(1)
+    needed = jnp.any(doubtful.reshape(-1, groups), 1)
 
     def multiply(scan: _Scan) -> _Scan:
         slots = scan.tile * tuning.tile + jnp.arange(tuning.tile, dtype=jnp.int32)

@@ -39,7 +39,7 @@ class _Pass(NamedTuple):
     refined: Flag
 
     @property
-    def is_open(self) -> Bool[Array, ""]:
+    def is_open(self) -> Flag:
         return ((self.floor <= self.ceiling) & (self.floor < jnp.inf)).any()
 
 
@@ -73,7 +73,7 @@ def settle(
 
     def run_pass(last: _Pass) -> _Pass:
         """The first pass soon gives up. A second one tightens the floors that are in doubt, and sees it through."""
-        refined = last.rounds > 0
+        refined = jnp.greater(last.rounds, 0)
         doubtful = lax.cond(refined, lambda: (last.floors <= last.ceiling[None]).any(1), lambda: no_groups)
         tighter = fine_floors(last.floors, doubtful, members, shift, tuning)
         first = _Pass(tighter, tighter.min(0), none_opened, last.ceiling, last.best, np.int32(0), refined)

@@ -1,0 +1,188 @@
+"""Wherever two things with labels meet, they are matched by them."""
+
+import copy
+import pickle
+
+import jax
+import numpy as np
+import pandas as pd
+import polars as pl
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import jfqi
+from jfqi.regressors import KNN, Table
+from tests import oracles
+from tests.instances import random_mdp
+
+MDP = random_mdp(0, S=5, A=3, gamma=0.8, endings=True)
+DATA = jfqi.sample(jax.random.key(0), MDP, 600)
+WORDS = np.array(["ash", "birch", "cedar", "elm", "fir"])
+MOVES = np.array(["cut", "plant", "wait"])
+
+
+def frame_of(data, states=WORDS, actions=MOVES):
+    columns = {"state": states[data.state], "action": actions[data.action], "reward": data.reward}
+    return pl.DataFrame(columns | {"next_state": states[data.next_state], "done": data.done})
+
+
+def by_label(log, table):
+    return np.asarray(table)[np.ix_(*(np.argsort(labels) for labels in (log.states, log.actions)))]
+
+
+def model_file(tmp_path):
+    o = MDP.outcomes
+    rows = jfqi.Dataset(*np.divmod(o.pair, 3), o.reward, o.next_state, o.done)
+    frame_of(rows).with_columns(probability=o.probability).write_csv(tmp_path / "model.csv")
+    return jfqi.read_mdp(tmp_path / "model.csv", gamma=0.8)
+
+
+@settings(max_examples=8)
+@given(st.permutations(WORDS.tolist()), st.permutations(MOVES.tolist()), st.integers(0, 99))
+def test_the_order_of_labels_rows_and_columns_changes_nothing(states, actions, seed):
+    plain = jfqi.from_frame(frame_of(DATA))
+    frame = frame_of(DATA).sample(fraction=1, shuffle=True, seed=seed)
+    shuffled = jfqi.from_frame(
+        frame.select(np.random.default_rng(seed).permutation(frame.columns)), states=states, actions=actions
+    )
+    fit = jfqi.fqi(Table(), plain, 0.8, 3)
+    F = np.random.default_rng(seed).normal(size=(9, 5, 3))
+    F_shuffled = F[:, np.searchsorted(WORDS, states)][:, :, np.searchsorted(MOVES, actions)]
+    for options in ({"policy": fit}, {"policy": fit.policy}, {"init": fit}, {"init": fit.q}):
+        for one, other in ((Table(), Table()), (F, F_shuffled)):
+            got = jfqi.fqi(other, shuffled, 0.8, 2, **options).q
+            np.testing.assert_allclose(by_label(shuffled, got), jfqi.fqi(one, plain, 0.8, 2, **options).q)
+    losses = jfqi.empirical_loss(F_shuffled, fit.q, shuffled, 0.8)
+    np.testing.assert_allclose(losses, oracles.losses(F, [np.asarray(fit.q)], DATA, 0.8)[0])
+
+
+def test_a_held_out_log_that_lacks_a_label():
+    train = jfqi.from_frame(frame_of(DATA))
+    rest = DATA.take((DATA.state != 1) & (DATA.next_state != 1))
+    test = jfqi.from_frame(frame_of(rest))
+    fit = jfqi.fqi(Table(), train, 0.8, 500)
+    expected = jfqi.fqi(Table(), rest, 0.8, 500, policy=np.asarray(fit.policy)).values([0, 2, 3, 4])
+    np.testing.assert_allclose(jfqi.fqi(Table(), test, 0.8, 500, policy=fit).values(test.states), expected)
+    with pytest.raises(jfqi.InputError, match=r"policy has no state 'birch'.*states="):
+        jfqi.fqi(Table(), train, 0.8, 5, policy=jfqi.fqi(Table(), test, 0.8, 5))
+    with pytest.raises(jfqi.InputError, match=r"policy has shape \(5,\)"):
+        jfqi.fqi(Table(), test, 0.8, 5, policy=np.asarray(fit.policy))
+    strangers = jfqi.from_frame(frame_of(DATA, np.array(list("vwxyz"))))
+    with pytest.raises(jfqi.InputError, match="init has none of the log's states"):
+        jfqi.fqi(Table(), strangers, 0.8, 5, init=fit)
+    renamed = jfqi.from_frame(frame_of(DATA, actions=np.array(list("xyz"))))
+    with pytest.raises(jfqi.InputError, match="which the log or model does not hold"):
+        jfqi.fqi(Table(), renamed, 0.8, 5, policy=fit)
+
+
+def test_a_fit_or_a_log_beside_a_model(tmp_path):
+    model = model_file(tmp_path)
+    log = jfqi.from_frame(frame_of(DATA), states=WORDS[::-1], actions=MOVES[[1, 2, 0]])
+    fit = jfqi.fqi(Table(), log, 0.8, 500)
+    plain = jfqi.fqi(Table(), DATA, 0.8, 500)
+    expected = oracles.policy_values(MDP, plain.policy)
+    for policy in (
+        fit,
+        fit.policy,
+        fit.policy.copy(),
+        *pickle.loads(pickle.dumps([fit, fit.policy])),
+        copy.deepcopy(fit.policy),
+    ):
+        np.testing.assert_allclose(jfqi.evaluate(model, policy).v, expected)
+    np.testing.assert_allclose(jfqi.bellman_backup(model, fit.q), oracles.backup(MDP, plain.q))
+    played = jfqi.rollout(jax.random.key(0), model, fit, 20, 5)
+    np.testing.assert_array_equal(played.action, plain.policy[played.state])
+    assert played.labels.states.labels == tuple(WORDS)
+    F = np.random.default_rng(0).normal(size=(9, 5, 3))
+    for source in (log, jfqi.count(log)):
+        np.testing.assert_array_equal(
+            jfqi.basins(F, source, mdp=model).successor, oracles.losses(F, F, DATA, 0.8).argmin(1)
+        )
+
+
+def test_whole_numbers_are_the_ids_of_a_model_without_labels():
+    numbered = jfqi.from_frame(frame_of(DATA, np.arange(5).astype(str), np.arange(3)))
+    expected = jfqi.evaluate(MDP, jfqi.fqi(Table(), DATA, 0.8, 500).policy).value
+    assert jfqi.evaluate(MDP, jfqi.fqi(Table(), numbered, 0.8, 500)).value == expected
+    listed = jfqi.from_frame(frame_of(DATA), states=WORDS, actions=MOVES)
+    assert jfqi.evaluate(MDP, jfqi.fqi(Table(), listed, 0.8, 500)).value == expected
+    for states in (WORDS, np.arange(1, 6)):
+        with pytest.raises(jfqi.InputError, match="has no state 0"):
+            jfqi.evaluate(MDP, jfqi.fqi(Table(), jfqi.from_frame(frame_of(DATA, states, np.arange(3))), 0.8, 5).policy)
+
+
+def test_parts_that_were_read_separately_are_counted_by_label():
+    halves = [frame_of(DATA.take(slice(start, start + 300))) for start in (0, 300)]
+    parts = [jfqi.from_frame(halves[0]), jfqi.from_frame(halves[1], states=WORDS[::-1])]
+    np.testing.assert_array_equal(jfqi.count(parts, (5, 3)).visits, jfqi.count(DATA).visits)
+
+
+def test_a_label_is_never_taken_for_an_id():
+    expected = jfqi.fqi(Table(), DATA, 0.8, 500)
+    fit = jfqi.fqi(Table(), jfqi.from_frame(frame_of(DATA, np.array([1, 3, 4, 17, 20]))), 0.8, 500, keep=True)
+    for ask in (fit.act, fit.predict, fit.values, fit.iterates[0]):
+        with pytest.raises(jfqi.InputError, match=r"labels=.* or ids="):
+            ask([3])
+    assert fit.act(labels=[3, "17"]).tolist() == MOVES[expected.policy[[1, 3]]].tolist()
+    np.testing.assert_array_equal(fit.act(ids=[3]), expected.policy[[3]])
+    with pytest.raises(jfqi.InputError, match="no state 2"):
+        fit.act(labels=[2])
+    worded = jfqi.fqi(Table(), jfqi.from_frame(frame_of(DATA)), 0.8, 500)
+    np.testing.assert_allclose(worded.predict(pd.Series(["elm", "ash"])), worded.predict([3, 0]))
+
+
+@pytest.mark.parametrize("library", [pd.DataFrame, pl.DataFrame, dict])
+def test_features_are_matched_by_name(library):
+    rng = np.random.default_rng(0)
+    columns = {name: rng.normal(size=200) for name in ("pos", "vel", "next_pos", "next_vel")}
+    columns["action"] = rng.integers(2, size=200)
+    columns["reward"] = columns["pos"] * columns["action"]
+    log = jfqi.from_frame(columns)
+    fit = jfqi.fqi(KNN(), log, 0.5, 3)
+    expected = fit.act(log.state)
+    np.testing.assert_array_equal(
+        fit.act(library({name: columns[name] for name in ("reward", "vel", "pos")})), expected
+    )
+    with pytest.raises(jfqi.InputError, match="need a column 'pos'"):
+        fit.act(library({"vel": columns["vel"], "position": columns["pos"]}))
+    swapped = jfqi.from_frame(columns, state=["vel", "pos"])
+    scores = [jfqi.fqi(KNN(), held_out, 0.5, 3, init=fit, policy=fit).values(columns) for held_out in (log, swapped)]
+    np.testing.assert_allclose(*scores)
+
+
+def test_features_inside_vectors_and_records():
+    rng = np.random.default_rng(0)
+    x, v = rng.normal(size=(2, 50))
+    rest = {"action": np.arange(50) % 2, "reward": x * (np.arange(50) % 2), "done": np.ones(50, bool)}
+    records = pl.DataFrame({"x": x, "v": v}).to_struct()
+    for state, asked in ((records, pl.DataFrame({"v": v, "x": x}).to_struct()), (np.stack([x, v], 1),) * 2):
+        log = jfqi.from_frame(pl.DataFrame({"state": state, "next_state": state, **rest}))
+        fit = jfqi.fqi(KNN(), log, 0.5, 2)
+        np.testing.assert_array_equal(fit.predict(pl.DataFrame({"state": asked})), fit.predict(log.state))
+
+
+def test_a_layout_that_cannot_be_told_is_refused():
+    P = np.random.default_rng(0).dirichlet(np.ones(2), (2, 2))
+    with pytest.raises(jfqi.InputError, match="layout='ass'"):
+        jfqi.MDP.from_arrays(P, np.eye(2), gamma=0.5)
+    assert jfqi.MDP.from_arrays((P + P.swapaxes(0, 1)) / 2, np.eye(2), gamma=0.5).shape == (2, 2)
+    assert jfqi.MDP.from_arrays(np.full((3, 2, 2), 0.5), np.ones((2, 3)), gamma=0.5).shape == (2, 3)
+
+
+def test_a_given_gamma_replaces_the_models():
+    halved = MDP.with_gamma(0.5)
+    np.testing.assert_allclose(jfqi.fqi(Table(), MDP, 0.5, 500).q, oracles.optimal_q(halved), rtol=1e-8)
+    F = np.random.default_rng(0).normal(size=(9, 5, 3))
+    for source in (MDP, DATA):
+        found = jfqi.basins(F, source, 0.5, mdp=MDP)
+        values = [halved.start @ oracles.policy_values(halved, F[member].argmax(1)) for member in found.members]
+        np.testing.assert_allclose(found.member_value, values)
+
+
+def test_a_labelled_array_is_an_ordinary_array_to_numpy_and_jax():
+    fit = jfqi.fqi(Table(), jfqi.from_frame(frame_of(DATA)), 0.8, 5)
+    assert repr(fit.policy).startswith("array(")
+    assert type(fit.q + 1) is np.ndarray and type(fit.q.max()) is np.float64
+    np.testing.assert_allclose(jax.jit(lambda q: q.max(1))(fit.q), fit.q.max(1), rtol=1e-6)
+    np.testing.assert_array_equal(jax.vmap(lambda row: row.argmax())(fit.q), fit.policy)
