@@ -67,6 +67,11 @@ class Fitter(ABC, Generic[Iterate]):
         """If not, the loop runs in Python."""
         return True
 
+    def contraction(self) -> float:
+        """As in `Rules`, but worked out even where that takes long."""
+        factor = self.rules.contraction
+        return np.inf if factor is None else float(factor)
+
     def identity(self, iterate: Iterate) -> Int[Array, ""]:
         """An int64 that equal iterates share, and others do not."""
         return fingerprint(self.watch(iterate))

@@ -95,7 +95,7 @@ def fqi(
         _residuals=run.residuals,
         _evaluated=policy,
         iterations=iterations,
-        labels=data.labels,
+        labels=function.labels or data.labels,
     )
 
 

@@ -60,6 +60,11 @@ class Fit(Policy):
         return self.labels.tag(self._policy)
 
     @property
+    def num_states(self) -> int:
+        """S; 0 for features."""
+        return 0 if self._policy is None else self._policy.shape[-1]
+
+    @property
     def status(self) -> Any:
         """A `Status`, or for a batch of runs an array of them."""
         return status_of(self._status)

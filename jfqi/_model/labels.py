@@ -65,6 +65,13 @@ class Names:
             return np.array([self._ids.get(key, -1) for key in keys], np.int32)
         return np.array([int(key) if re.fullmatch("[0-9]{1,9}", key) else -1 for key in keys], np.int32)
 
+    def union(self, other: "Names") -> "Names":
+        """These labels, and after them those that only `other` has."""
+        if self.labels == other.labels:
+            return self
+        added = tuple(label for label in other.labels if label_key(label) not in self._ids)
+        return Names(self.labels + added) if added else self
+
     def ids_in(self, other: "Names", count: int) -> Int[np.ndarray, " count"]:
         """For each of the first `count` ids here, the id in `other` of the same thing; -1 if it has none."""
         by_position = (self.given and not other) or (other.given and not self)

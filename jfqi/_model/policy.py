@@ -27,6 +27,11 @@ class Policy(ABC):
     def choose(self, states: Array) -> Array:
         """Its choices in its own state ids `[m]`, or for features `[m, d]`."""
 
+    @property
+    def num_states(self) -> int:
+        """How many state ids it lists a choice for; 0 if it is a function."""
+        return 0
+
     def require_shape(self, shape: tuple[int, int]) -> None:
         """Refuses to be used on (S, A) pairs, if it was plainly made for others."""
         return
@@ -96,6 +101,10 @@ class TablePolicy(Policy):
 
     table: Array
     labels: Labels | None = static(default=None)
+
+    @property
+    def num_states(self) -> int:
+        return len(self.table)
 
     def choose(self, states: Array) -> Array:
         if states.ndim != 1:
