@@ -2,6 +2,9 @@ site_name: jfqi
 site_dir: build/site
 strict: true
 exclude_docs: "*.py"
+markdown_extensions:
+  - pymdownx.superfences
+  - pycon
 plugins:
   - search
   - mkdocstrings:

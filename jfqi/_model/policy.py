@@ -7,7 +7,7 @@ from typing import TypeAlias
 import numpy as np
 
 from jfqi._base import Array, ArrayLike, Flag, Float, InputError, checks, record, static
-from jfqi._base.loops import spoil
+from jfqi._base.loops import segment_sum, spoil
 from jfqi._base.precision import as_array, namespace
 from jfqi._base.types import QStack, QTable
 from jfqi._model.labels import Labels, labels_of, mend_labels
@@ -36,16 +36,22 @@ class Policy(ABC):
         """Refuses to be used on (S, A) pairs, if it was plainly made for others."""
         return
 
-    def choices(self, states: Array, labels: Labels, num_actions: int, needed: Flag = np.True_) -> Array:
+    def choices(
+        self, states: Array, labels: Labels, num_actions: int, needed: Flag = np.True_, occurs: Flag = np.True_
+    ) -> Array:
         """Its checked choices in the ids that `labels` names; -1 or NaN on bad traced input.
 
-        Where a state is not `needed`, the choice is action 0 or no probability at all.
+        Where a state is not `needed`, or is unknown to it but never `occurs`, the choice is action 0 or no
+        probability at all.
         """
         own = self.labels or labels
         if labels.states:
             self.require_shape((len(labels.states), num_actions))
-        known = labels.states_in(own, states, "The policy", needed)
-        chosen = self.choose(namespace(known).maximum(known, 0) if known.ndim == 1 else known)
+        known = labels.states_in(own, states, "The policy", needed & occurs)
+        if known.ndim == 1:
+            needed = needed & (known >= 0)
+            known = namespace(known).maximum(known, 0)
+        chosen = self.choose(known)
         if chosen.ndim not in (1, 2) or len(chosen) != len(states):
             raise InputError(
                 f"For {len(states)} states the policy gives shape {chosen.shape}; "
@@ -154,13 +160,20 @@ def choices_on(mdp: MDP, policy: PolicyLike) -> tuple[Array, Flag]:
     policy = as_policy(policy)
     policy.require_shape(mdp.shape)
     acts = as_array(~mdp.terminal)
-    choices = policy.choices(np.arange(mdp.num_states, dtype=np.int32), mdp.labels, mdp.num_actions, acts)
+    occurs = np.True_ if policy.labels in (None, mdp.labels) else _occurring(mdp)
+    choices = policy.choices(np.arange(mdp.num_states, dtype=np.int32), mdp.labels, mdp.num_actions, acts, occurs)
     played = choices != 0 if choices.ndim == 2 else choices[:, None] == np.arange(mdp.num_actions)[None]
     valid = checks.require(
         ~played | mdp.allowed | ~acts[:, None],
         lambda s, a: f"policy plays a barred pair: {mdp.labels.pair(s, a)}.",
     )
     return choices, valid & (choices >= 0).all()
+
+
+def _occurring(mdp: MDP) -> Flag:
+    """The states that have outcomes or are entered. A counted model also has labels that only ever end a row."""
+    _, next_state, weight, _ = mdp.outcomes.entries()
+    return (mdp.outcomes.expectation(1.0) > 0).any(1) | (segment_sum(weight, next_state, mdp.num_states) > 0)
 
 
 def shares_on(mdp: MDP, policy: PolicyLike) -> QTable:
