@@ -4,13 +4,13 @@ strict: true
 exclude_docs: "*.py"
 markdown_extensions:
   - pymdownx.superfences
-  - pycon
 plugins:
   - search
   - mkdocstrings:
       handlers:
         python:
           options:
+            extensions: [docs/fence_doctests.py]
             show_source: false
             show_root_heading: true
             show_if_no_docstring: false
