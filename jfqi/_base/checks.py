@@ -91,6 +91,8 @@ def require_finite(name: str, array: Array, where: Array | None = None) -> Flag:
 
 
 def require_ids(name: str, ids: Array, count: int, where: Array | None = None) -> Flag:
+    if is_concrete(ids) and ids.size and 0 <= ids.min() <= ids.max() < count:
+        return np.True_
     inside = (ids >= 0) & (ids < count)
     return require(
         inside if where is None else inside | ~where,

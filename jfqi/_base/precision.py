@@ -130,9 +130,10 @@ def widen(values: Array) -> Array:
     if is_concrete(values) or values.dtype not in (np.float32, jnp.bfloat16):
         return as_array(values, np.float64)
     bits = lax.bitcast_convert_type(values.astype(np.float32), np.int32)
-    size = bits & np.int32(2**31 - 1)
-    subnormal = jnp.where(bits < 0, -size, size).astype(np.float64) * 2.0**-149
-    return jnp.where((size > 0) & (size < 2**23), subnormal, values.astype(np.float64))
+    # With the least normal exponent set, a subnormal number reads as itself plus the least normal one of its sign.
+    lift = jnp.where(bits & 0x7F800000 == 0, bits & np.int32(-(2**31)) | 0x00800000, 0)
+    lifted, normal = (lax.bitcast_convert_type(part, np.float32).astype(np.float64) for part in (bits | lift, lift))
+    return lifted - normal
 
 
 def first_true(mask: Array, axis: int = -1) -> Array:

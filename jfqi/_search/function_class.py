@@ -13,7 +13,7 @@ import numpy as np
 from jax.sharding import Mesh
 
 from jfqi._base import Array, ArrayLike, Flag, Float, InputError, Int, Scalar, checks, record
-from jfqi._base.loops import power_of_two, spoil, take
+from jfqi._base.loops import map_blocks, power_of_two, spoil, take
 from jfqi._base.packing import Use
 from jfqi._base.precision import as_array, is_concrete
 from jfqi._base.types import PairMask, QStack, QTable
@@ -247,7 +247,11 @@ class _Visitor:
     visit: Visit
 
     def __call__(self, part: Part, problem: Problem, tables: QStack | None, notes: Any, tuning: Tuning) -> Any:
-        values = problem.values(part.members if tables is None else tables, tuning.rows)
+        if tables is None:
+            # The search itself notices a member that is not finite.
+            values = map_blocks(problem.bellman.values, tuning.rows, part.members)
+        else:
+            values = problem.values(tables, tuning.rows)
         return self.visit(part, problem, values, notes, tuning)
 
 
