@@ -8,10 +8,8 @@ import numpy as np
 from jfqi._base import Array, ArrayLike, Float, checks
 from jfqi._base.packing import Use
 from jfqi._base.precision import as_array, entry_point
-from jfqi._model.bellman import tables_on
 from jfqi._model.counts import Counts, count, count_for_one_backup
 from jfqi._model.data import Dataset
-from jfqi._model.labels import labels_of
 from jfqi._model.mdp import MDP, require_mdp
 from jfqi._search import direct
 from jfqi._search.closure import Closure
@@ -136,10 +134,8 @@ def _modelled(mdp: MDP, rho: ArrayLike | None, f_prev: ClassLike) -> tuple[MDP, 
 
 
 def _as_targets(f_prev: ClassLike, mdp: MDP) -> Stack:
-    if labels_of(f_prev) is not None:
-        f_prev = tables_on(mdp, "f_prev", np.asanyarray(f_prev))
     if not isinstance(f_prev, FunctionClass) and _is_single(f_prev):
-        f_prev = checks.as_numbers("f_prev", f_prev)[None]
+        f_prev = checks.as_numbers("f_prev", mdp.labels.arrange("f_prev", f_prev, mdp.shape, mdp.allowed, 0))[None]
     return as_class(f_prev, mdp.shape, "f_prev").listed()
 
 

@@ -186,3 +186,25 @@ def test_a_labelled_array_is_an_ordinary_array_to_numpy_and_jax():
     assert type(fit.q + 1) is np.ndarray and type(fit.q.max()) is np.float64
     np.testing.assert_allclose(jax.jit(lambda q: q.max(1))(fit.q), fit.q.max(1), rtol=1e-6)
     np.testing.assert_array_equal(jax.vmap(lambda row: row.argmax())(fit.q), fit.policy)
+
+
+def test_pandas_tables_and_a_logs_frequencies_are_matched_to_a_model(tmp_path):
+    model = model_file(tmp_path)
+    shares = np.random.default_rng(0).dirichlet(np.ones(3), 5)
+    table = pd.DataFrame(shares, WORDS, MOVES).iloc[::-1, [1, 2, 0]]
+    np.testing.assert_allclose(jfqi.evaluate(model, table).v, oracles.policy_values(MDP, shares))
+    np.testing.assert_allclose(jfqi.bellman_backup(model, table), oracles.backup(MDP, shares))
+    with pytest.raises(jfqi.InputError, match="q lacks state fir, action cut"):
+        jfqi.bellman_backup(model, table[1:])
+    F = np.random.default_rng(0).normal(size=(4, 5, 3))
+    rho = jfqi.count(jfqi.from_frame(frame_of(DATA), states=WORDS[::-1])).rho
+    expected = oracles.distances(F, F, MDP, jfqi.count(DATA).rho).min(1)
+    np.testing.assert_allclose(jfqi.check_closure(F, model, rho).distance, expected)
+
+
+@pytest.mark.parametrize("library", [pd.DataFrame, pl.DataFrame])
+def test_frames_given_to_a_dataset_name_its_features(library):
+    state = library({"pos": [0.0, 1.0], "vel": [5.0, -5.0]})
+    log = jfqi.Dataset(state, [0, 0], [1.0, 2.0], state[["vel", "pos"]], [True, False])
+    np.testing.assert_array_equal(log.next_state, log.state)
+    assert jfqi.fqi(KNN(1), log.take([0, 1]), 0, 1).values(state[["vel", "pos"]]).tolist() == [1, 2]

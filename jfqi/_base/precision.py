@@ -27,7 +27,10 @@ _CALLER_HAS_X64 = contextvars.ContextVar("caller_has_x64", default=True)
 
 
 def is_concrete(*trees: object) -> bool:
-    return not any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(trees))
+    for leaf in jax.tree_util.tree_leaves(trees):
+        if type(leaf) is not np.ndarray and isinstance(leaf, jax.core.Tracer):
+            return False
+    return True
 
 
 def namespace(*trees: object) -> ModuleType:

@@ -3,6 +3,7 @@
 import hashlib
 import math
 from collections.abc import Iterator
+from typing import cast
 
 import jax
 import jax.numpy as jnp
@@ -73,7 +74,7 @@ def closed_class(
 def _starts(mdp: MDP, seeds: ClassLike | None, dtype: DTypeLike | None) -> np.ndarray:
     starts = np.zeros((1, *mdp.shape))
     if seeds is not None:
-        given: ArrayLike = np.asanyarray(seeds) if labels_of(seeds) else host_stack("seeds", seeds)
+        given = cast(ArrayLike, seeds) if labels_of(seeds) else host_stack("seeds", seeds)
         tables = np.reshape(tables_on(mdp, "seeds", given), (-1, *mdp.shape))
         starts = np.concatenate([starts, np.nan_to_num(tables, posinf=0, neginf=0)], dtype=tables.dtype)
     if dtype is None:

@@ -12,17 +12,7 @@ from jfqi._base.loops import spoil
 from jfqi._base.precision import entry_point, namespace
 from jfqi._base.types import PairMask, QTable
 from jfqi._model.bellman import as_reported, mask_barred
-from jfqi._model.labels import Labels, labels_of
-
-
-@runtime_checkable
-class Frame(Protocol):
-    """A pandas or Polars frame."""
-
-    columns: Any
-
-    def __getitem__(self, name: str, /) -> Any: ...
-
+from jfqi._model.labels import Frame, Labels, labels_of
 
 States: TypeAlias = ArrayLike | Frame | Mapping[str, ArrayLike]
 

@@ -13,7 +13,6 @@ from jfqi._base.operators import Operator
 from jfqi._base.packing import Use
 from jfqi._base.precision import argmax, entry_point, is_concrete, namespace, widen
 from jfqi._base.types import PairMask, QTable, QTables, Values
-from jfqi._model.labels import labels_of, mend_labels
 from jfqi._model.mdp import MDP, require_mdp
 
 
@@ -108,16 +107,7 @@ def as_tables(name: str, tables: ArrayLike, shape: tuple[int, int] | None = None
 
 def tables_on(mdp: MDP, name: str, tables: ArrayLike) -> QTables:
     """Checked tables in a model's ids. One that remembers labels, such as `fit.q`, is matched by them."""
-    labels = labels_of(tables)
-    if labels is not None and labels != mdp.labels:
-        own = np.asarray(tables)
-        state = mdp.labels.states_in(labels, np.arange(mdp.num_states), name, ~mdp.terminal)
-        action = mdp.labels.actions.ids_in(labels.actions, mdp.num_actions)
-        checks.require(
-            (action >= 0) | ~mdp.allowed.any(0),
-            lambda a: f"{name} has no action {mdp.labels.actions[a]!r}. {mend_labels('actions')}",
-        )
-        tables = own[np.ix_(state, action)]
+    tables = mdp.labels.arrange(name, tables, mdp.shape, mdp.allowed, 0)
     tables = as_tables(name, tables, mdp.shape)
     if is_concrete(tables, mdp.allowed):
         checks.require_finite(name, np.asarray(tables), where=np.asarray(mdp.allowed))

@@ -46,14 +46,16 @@ class Counts:
     @property
     def rho(self) -> QTable:
         """The share of the rows that each pair has."""
-        return self.visits / self.visits.sum()
+        return self.labels.tag(self.visits / self.visits.sum())
 
     @in_float64
     def as_mdp(self, gamma: ArrayLike) -> MDP:
         """The counted model. A pair with no rows pays 0 and ends; the start law is that of the rows."""
         gamma = checks.as_gamma(gamma, as_array(self.noise) >= 0)
         mean_reward = self.outcomes.expectation(self.outcomes.reward)
-        return MDP(self.outcomes, mean_reward, self.allowed, self.rho.sum(1), gamma, labels=self.labels)
+        return MDP(
+            self.outcomes, mean_reward, self.allowed, self.visits.sum(1) / self.visits.sum(), gamma, labels=self.labels
+        )
 
     def in_ids_of(self, labels: Labels, shape: tuple[int, int], owner: str) -> "Counts":
         """As `Dataset.in_ids_of`."""

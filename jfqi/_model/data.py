@@ -9,7 +9,7 @@ from jfqi._base import Array, ArrayLike, Bool, Flag, Float, InputError, Int, che
 from jfqi._base.checks import as_flags, as_ids, as_numbers, require_finite, require_shape
 from jfqi._base.precision import in_float64
 from jfqi._base.types import PairMask
-from jfqi._model.labels import Labels, mend_labels
+from jfqi._model.labels import Frame, Labels, mend_labels
 
 
 @record
@@ -17,7 +17,7 @@ class Dataset:
     """A log of n transitions. It keeps its own copy of each column.
 
     Attributes:
-        state: Ids `[n]`, or features `[n, d]`.
+        state: Ids `[n]`, or features `[n, d]`. The columns of a frame name the features.
         action: Ids.
         next_state: Like `state`. It is never read where `done` holds.
         done: Whether the episode truly ended; by default never. A time limit is not an ending.
@@ -39,6 +39,8 @@ class Dataset:
     labels: Labels = static(default=Labels(), kw_only=True, repr=False)
 
     def __post_init__(self) -> None:
+        if isinstance(self.state, Frame):
+            vars(self).update(_named_features(self.state, self.next_state))
         vars(self).update(self._checked_columns())
 
     @in_float64
@@ -114,6 +116,15 @@ class Dataset:
         return dataclasses.replace(
             self, state=state, action=action, next_state=next_state, allowed=allowed, labels=labels
         )
+
+
+def _named_features(state: Frame, next_state: object) -> dict[str, object]:
+    """A frame of states names the features. Next states under the same names are put in the same order."""
+    names = list(state.columns)
+    if isinstance(next_state, Frame) and set(next_state.columns) == set(names):
+        next_state = next_state[names]
+    is_named = names != list(range(len(names)))
+    return {"next_state": next_state, "labels": Labels(features=tuple(map(str, names)) * is_named)}
 
 
 def _as_log_ids(name: str, values: Array, unless: Flag = np.False_) -> Array:

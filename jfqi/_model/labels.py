@@ -10,11 +10,11 @@ import functools
 import re
 import unicodedata
 from collections.abc import Iterable, Iterator
-from typing import Any, Self
+from typing import Any, Protocol, Self, runtime_checkable
 
 import numpy as np
 
-from jfqi._base import Array, Flag, InputError, Int, checks
+from jfqi._base import Array, ArrayLike, Flag, InputError, Int, checks
 from jfqi._base.errors import quoted
 from jfqi._base.precision import is_concrete, namespace
 
@@ -121,6 +121,20 @@ class Labels:
             raise InputError(f"{owner} needs the features {quoted(missing)}, but there are {quoted(self.features)}.")
         return np.array([self.features.index(name) for name in other.features])
 
+    def arrange(self, name: str, table: ArrayLike, shape: tuple[int, int], needed: Flag, fill: float) -> ArrayLike:
+        """A table in these ids. If it has labels of its own, it must hold the `needed` pairs; others get `fill`."""
+        own = labels_of(table)
+        if own is None or own == self:
+            return table
+        values = checks.as_numbers(name, table, np.float64)
+        if values.ndim != 2:
+            raise InputError(f"{name} has shape {values.shape}, but must be a table [S, A].")
+        states = self.states.ids_in(own.states, shape[0])[:, None]
+        actions = self.actions.ids_in(own.actions, shape[1])[None]
+        has = (states >= 0) & (states < values.shape[0]) & (actions >= 0) & (actions < values.shape[1])
+        checks.require(has | ~needed, lambda s, a: f"{name} lacks {self.pair(s, a)}. {mend_labels('states')}")
+        return np.where(has, values[states * has, actions * has], fill)
+
     def tag(self, table: Any) -> Any:
         """A result with a row for each state, as an array that remembers these labels if there are any."""
         if table is None or not self.states or not is_concrete(table):
@@ -157,5 +171,21 @@ class LabelledArray(np.ndarray):
         return (self.labels or Labels()).tag(np.array(self, order=order))
 
 
-def labels_of(table: object) -> Labels | None:
-    return table.labels if isinstance(table, LabelledArray) else None
+@runtime_checkable
+class Frame(Protocol):
+    """A pandas or Polars frame."""
+
+    columns: Any
+
+    def __getitem__(self, name: Any, /) -> Any: ...
+
+
+def labels_of(table: Any) -> Labels | None:
+    """The labels that a result remembers, or those of a pandas frame or series with a row for each state."""
+    if isinstance(table, LabelledArray):
+        return table.labels
+    if not type(table).__module__.startswith("pandas"):
+        return None
+    # An axis that just counts from 0 has no labels.
+    axes = [Names(() if list(axis) == list(range(len(axis))) else tuple(axis)) for axis in getattr(table, "axes", ())]
+    return Labels(*axes) if any(axes) else None  # type: ignore[arg-type]

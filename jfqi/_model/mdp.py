@@ -261,7 +261,7 @@ def as_rho(mdp: MDP, rho: ArrayLike | None) -> tuple[QTable, Flag]:
     """
     if rho is None:
         return mdp.allowed / mdp.allowed.sum(dtype=np.float64), np.True_
-    law, valid = checks.as_law("rho", rho, mdp.shape, "[S, A]")
+    law, valid = checks.as_law("rho", mdp.labels.arrange("rho", rho, mdp.shape, np.False_, 0), mdp.shape, "[S, A]")
     law = law * mdp.allowed
     valid &= require(law.sum() > 0, lambda: "rho has no weight on any pair that can be played.")
     return law / law.sum(), valid

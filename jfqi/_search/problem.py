@@ -10,7 +10,7 @@ from jfqi._base import EPS, Array, ArrayLike, Float, Int, Scalar, record, static
 from jfqi._base.loops import map_blocks, row_major, segment_sum, spoil, take
 from jfqi._base.operators import Operator
 from jfqi._base.packing import Use
-from jfqi._base.precision import dot, namespace, rounding_of, widen
+from jfqi._base.precision import as_array, dot, namespace, rounding_of, widen
 from jfqi._base.types import PairMask, QStack, QTable, QTables, Values
 from jfqi._model.bellman import Bellman, all_finite
 from jfqi._model.mdp import MDP, as_rho
@@ -31,7 +31,7 @@ class Norm:
 
     @classmethod
     def of(cls, rho: QTable, allowed: PairMask) -> "Norm":
-        return cls(rho.astype(np.float64), allowed.ravel().astype(np.float64))
+        return cls(as_array(rho, np.float64), allowed.ravel().astype(np.float64))
 
     def errors(self, tables: QStack, reference: Array) -> Float[Array, "_ pairs"]:
         """Each table minus a float64 `reference` table, and 0 on barred pairs. Flat rows vectorise well."""
