@@ -52,6 +52,12 @@ assert not jax._src.xla_bridge.backends_are_initialized()
     assert run.returncode == 0, run.stderr
 
 
+def test_the_shapes_in_the_annotations_are_true():
+    command = [sys.executable, "-m", "tests.checked_shapes"]
+    run = subprocess.run(command, capture_output=True, text=True, cwd=Path(__file__).parents[1])
+    assert run.returncode == 0, run.stderr
+
+
 def test_a_missing_optional_package_comes_with_its_install_command(monkeypatch):
     monkeypatch.setitem(sys.modules, "sklearn.base", None)
     with pytest.raises(ModuleNotFoundError, match="pip install scikit-learn"):

@@ -12,11 +12,11 @@ from jfqi._base.loops import branch, loop, map_blocks, spoil, take
 from jfqi._base.precision import argmax, as_array, namespace
 from jfqi._base.types import QStack, QTable
 from jfqi._model.bellman import on_allowed
-from jfqi._search.problem import Nearest, Problem
+from jfqi._search.problem import Nearest, Part, Problem
 from jfqi._search.tuning import Tuning
 
 if TYPE_CHECKING:
-    from jfqi._search.function_class import Part, Stack
+    from jfqi._search.function_class import Stack
 
 
 @record
@@ -35,23 +35,23 @@ class Closure:
     """
 
     closed: Flag
-    error: Float[Array, ""]
-    lower: Float[Array, ""]
-    worst: Int[Array, ""] | None
-    missing: Int[Array, ""] | None
+    error: Scalar
+    lower: Scalar
+    worst: Scalar | None
+    missing: Scalar | None
     target: QTable
     nearest: Int[Array, " N"] | None = None
     distance: Float[Array, " N"] | None = None
 
     @property
-    def upper(self) -> Float[Array, ""]:
+    def upper(self) -> Scalar:
         """`error`, the only end that may enter a guarantee."""
         return self.error
 
     @property
     def exact(self) -> Flag:
         """Whether the two ends meet."""
-        return self.lower == self.error
+        return as_array(self.lower) == self.error
 
 
 class _Inquiry(NamedTuple):
@@ -85,7 +85,7 @@ def stack_closure(F: "Stack", problem: Problem, batch_size: int | None) -> Closu
 
 
 @jax.jit
-def _within_rounding(problem: Problem, target: QTable, distance: Array) -> Bool[Array, ""]:
+def _within_rounding(problem: Problem, target: QTable, distance: Scalar) -> Bool[Array, ""]:
     """A test that every closed class passes, and that spares most others a look at each pair."""
     return jnp.sqrt(distance) <= 2 * problem.allowance(problem.bellman.values(target), target.dtype).max()
 
@@ -111,13 +111,13 @@ def _matches(problem: Problem, tables: QStack, values: Array) -> Bool[Array, " _
     return (gap <= problem.allowance(values, tables.dtype)).all((1, 2))
 
 
-def _likely_matches(part: "Part", problem: Problem, values: Array, likely: Array, tuning: Tuning) -> Array:
+def _likely_matches(part: Part, problem: Problem, values: Array, likely: Array, tuning: Tuning) -> Array:
     def on_block(values: Array, place: Array) -> Array:
         return _matches(problem, take(part.members, jnp.clip(place, 0, len(part.members) - 1)), values)
 
     return map_blocks(on_block, tuning.rows, values, likely - part.offset)
 
 
-def _any_matches(part: "Part", problem: Problem, target: QTable, tuning: Tuning) -> Flag:
+def _any_matches(part: Part, problem: Problem, target: QTable, tuning: Tuning) -> Flag:
     values = problem.bellman.values(target[None])
     return map_blocks(lambda block: _matches(problem, block, values), tuning.rows, part.members).any()

@@ -20,7 +20,7 @@ from jfqi._base.types import PairMask, QStack, QTable
 from jfqi._model.bellman import on_allowed
 from jfqi._search import direct, screened
 from jfqi._search.closure import Closure, stack_closure
-from jfqi._search.problem import Nearest, Norm, Problem, nearer
+from jfqi._search.problem import Nearest, Norm, Part, Problem, nearer
 from jfqi._search.tuning import Tuning, tune
 
 _T = TypeVar("_T")
@@ -124,13 +124,6 @@ def _update_by_nearest(F: FunctionClass, problem: Problem, targets: QStack) -> U
     values = problem.values(targets, at_once)
     update = direct.for_each_target(fit, problem, values, at_once)
     return spoil(F.valid & jnp.isfinite(values).all(1) & jnp.isfinite(update.loss), update)
-
-
-class Part(NamedTuple):
-    """The members that the kernel sees at once, and the index of the first."""
-
-    members: QStack
-    offset: Scalar
 
 
 # (part, problem, the targets' state values, a note for each target, tuning) to a pytree with a leading M.

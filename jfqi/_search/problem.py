@@ -33,7 +33,7 @@ class Norm:
     def of(cls, rho: QTable, allowed: PairMask) -> "Norm":
         return cls(as_array(rho, np.float64), allowed.ravel().astype(np.float64))
 
-    def errors(self, tables: QStack, reference: Array) -> Float[Array, "_ pairs"]:
+    def errors(self, tables: Float[Array, "B ..."], reference: Array) -> Float[Array, "B pairs"]:
         """Each table minus a float64 `reference` table, and 0 on barred pairs. Flat rows vectorise well."""
         flat = widen(tables.reshape(len(tables), -1))
         return jnp.where(jnp.broadcast_to(self.playable, flat.shape) > 0, flat - reference.reshape(1, -1), 0)
@@ -44,7 +44,7 @@ class Norm:
         squares = jnp.square(errors)
         return dot(self.rho.ravel(), squares) if axis == 0 else dot(squares, self.rho.ravel())
 
-    def distances(self, tables: QStack, reference: QTable) -> Float[Array, " _"]:
+    def distances(self, tables: Float[Array, "B ..."], reference: QTable) -> Float[Array, " B"]:
         """‖table − reference‖² for each table. One that is not finite spoils its own entry."""
         return self.square(self.errors(tables, reference))
 
@@ -53,6 +53,13 @@ class Norm:
         flat = tables.reshape(len(tables), -1)
         flat = jnp.where(jnp.broadcast_to(self.playable, flat.shape) > 0, flat, 0)
         return self.square(widen(row_major(flat.T)) - references, 0)
+
+
+class Part(NamedTuple):
+    """The members that the kernel sees at once, and the index of the first."""
+
+    members: QStack
+    offset: Scalar
 
 
 class Nearest(NamedTuple):

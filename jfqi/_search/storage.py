@@ -16,8 +16,8 @@ from jfqi._base.loops import pad_rows
 from jfqi._base.precision import in_float64, is_concrete
 from jfqi._base.types import PairMask, QStack, QTable
 from jfqi._model.bellman import as_tables
-from jfqi._search.function_class import FunctionClass, Part, Stack, Visit, clipped_member, visit_part
-from jfqi._search.problem import Problem
+from jfqi._search.function_class import FunctionClass, Stack, Visit, clipped_member, visit_part
+from jfqi._search.problem import Part, Problem
 from jfqi._search.tuning import Tuning
 
 _T = TypeVar("_T")
