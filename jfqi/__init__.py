@@ -20,7 +20,8 @@ from jfqi._model.labels import Labels
 from jfqi._model.mdp import MDP
 from jfqi._model.planning import Evaluation, Solution, evaluate, solve
 from jfqi._model.sampling import rollout, sample
-from jfqi._online import monte_carlo, q_learning, td0
+from jfqi._online.control import Learned, q_learning
+from jfqi._online.prediction import ValueEstimate, monte_carlo, td0
 from jfqi._replicate.replication import Replication, replicate
 from jfqi._search.closure import Closure
 from jfqi._search.function_class import FunctionClass, Member, Update
@@ -49,6 +50,7 @@ __all__ = [
     "GridClass",
     "InputError",
     "Labels",
+    "Learned",
     "Member",
     "Norm",
     "QFunction",
@@ -59,6 +61,7 @@ __all__ = [
     "Solution",
     "Status",
     "Update",
+    "ValueEstimate",
     "Witness",
     "analyze",
     "basins",

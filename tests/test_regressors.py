@@ -203,9 +203,9 @@ def run(regressor, data=LOG, **options):
 FAULTS = {
     "pass an instance": lambda: run(KNN),
     "k must be": lambda: run(KNN(0)),
-    "bandwidth must be": lambda: run(Kernel(-1)),
-    "ridge must be": lambda: run(Linear(ridge=-1)),
-    "pessimism must be": lambda: run(KNN(pessimism=np.nan)),
+    "bandwidth is -1": lambda: run(Kernel(-1)),
+    "ridge is -1": lambda: run(Linear(ridge=-1)),
+    "pessimism is nan": lambda: run(KNN(pessimism=np.nan)),
     "hidden must be": lambda: run(MLP((0,))),
     "tolerance is -1": lambda: run(KNN(), tolerance=-1),
     "feature vectors": lambda: run(Table()),
@@ -215,8 +215,8 @@ FAULTS = {
     "scikit-learn regressor": lambda: run(Sklearn(LogisticRegression())),
     r"returns has shape \(300,\)": lambda: run(Misshapen()),
     r"features\(states\).* is inf": lambda: run(Linear(lambda s: s + np.inf)),
-    "tiles are over the limit": lambda: run(Linear(Tiles(8, 100))),
-    "weights. Ask for fewer": lambda: run(Kernel(5.0), random_log(rows=12_000)),
+    "tiles is 80,000, over the limit": lambda: run(Linear(Tiles(8, 100))),
+    "over the limit.* Ask for fewer": lambda: run(Kernel(5.0), random_log(rows=12_000)),
     "plays action 1, which the log": lambda: run(KNN(), policy=lambda s: np.ones(len(s), int)),
     "policy must be a Fit or a function": lambda: run(KNN(), policy=[0, 1]),
     "init must be a function": lambda: run(KNN(), init=np.zeros((300, 3))),
@@ -230,3 +230,19 @@ FAULTS = {
 def test_the_error_names_the_cause(message):
     with pytest.raises(ValueError, match=message):
         FAULTS[message]()
+
+
+@pytest.mark.parametrize("as_function", [False, True])
+def test_features_of_pairs_share_one_weight_vector(as_function):
+    log = jfqi.sample(jax.random.key(0), random_mdp(0, endings=True), 100)
+    features = np.random.default_rng(0).normal(size=(*log.allowed.shape, 3))
+    q = np.zeros(log.allowed.shape)
+    for _ in range(4):
+        targets = log.reward + 0.9 * ~log.done * q.max(1)[log.next_state]
+        q = features @ np.linalg.lstsq(features[log.state, log.action], targets)[0]
+    regressor = Linear((lambda ids: features[ids]) if as_function else features)
+    np.testing.assert_allclose(jfqi.fqi(regressor, log, 0.9, 4).q, q, rtol=1e-10)
+    hat = features[np.where(log.done, log.state, log.next_state)] @ np.linalg.pinv(features[log.state, log.action])
+    assert contraction(regressor, log, 0.9) == pytest.approx(0.9 * abs(hat[..., ~log.done]).sum(-1).max())
+    with pytest.raises(ValueError, match="Only Linear"):
+        jfqi.fqi(KNN(features=features), log, 0.9, 4)

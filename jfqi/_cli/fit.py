@@ -87,10 +87,9 @@ def _fit_table(log: Log, arguments: argparse.Namespace) -> tuple[Array, Array, A
     # The table converges to the optimum of the counted model. Policy iteration gets there in a few steps,
     # and at gamma 1 its policy ends its episodes, which a greedy one may not.
     try:
-        backup = Table().bind(counts, arguments.gamma).bellman
+        model = Table().bind(counts, arguments.gamma).counted.mdp
     except ValueError as error:
         raise InputError(str(error).replace("Table(floor=...)", "jfqi.regressors.Table(floor=...) in Python")) from None
-    model = dataclasses.replace(counts.as_mdp(arguments.gamma), mean_reward=backup.mean_reward, allowed=backup.allowed)
     solution = solve(model)
     return solution.policy, solution.v, acts, {"regressor": "table", "status": "converged", "iterations": None}
 

@@ -1,209 +1,280 @@
 """Any regression on the rows of a log, as a step of the loop."""
 
 import dataclasses
+from abc import ABC, abstractmethod
 from collections.abc import Callable
-from typing import Any, Protocol
+from typing import ClassVar, Generic, NamedTuple, Self, TypeAlias, TypeVar
 
+import chex
 import numpy as np
 
-from jfqi._base import Array, InputError, checks, record, static
+from jfqi._base import Array, ArrayLike, Bool, Flag, Float, InputError, Scalar, checks, record, static
+from jfqi._base.loops import bucket, pad_rows, spoil
 from jfqi._base.precision import is_concrete, namespace
 from jfqi._fqi.divergence import escapes
 from jfqi._fqi.fitter import Fitter, Rules
-from jfqi._fqi.functions import QFunction, first_values
+from jfqi._fqi.functions import QFunction, QLike, first_values
 from jfqi._fqi.loop import Run
-from jfqi._model.bellman import expected_values
-from jfqi._model.counts import table_shape
+from jfqi._model.bellman import expected_values, greedy, mask_barred, on_allowed, state_values
+from jfqi._model.counts import Counts, check_rows, table_shape
 from jfqi._model.data import Dataset
 from jfqi._model.labels import Labels
 from jfqi._model.mdp import require_table_fits
-from jfqi._model.policy import as_shares, unknown_action
+from jfqi._model.policy import Policy, as_shares, unknown_action
 
-# The longest cycle that is looked for.
-_MEMORY = 64
+MAX_GAIN_COST = 2**42
+# `fqi` works out a gain unasked only while that takes no more multiplications than this.
+_CHEAP = 2**28
+_LONGEST_CYCLE = 64
+
+Model = TypeVar("Model")
+Function: TypeAlias = Callable[[Array], Array]
 
 
-class Solver(Protocol):
-    """A regression that is set up on the states and actions of one log. Its targets change at each step.
+class Solver(ABC, Generic[Model]):
+    """A regression that is set up on the states and actions of one log. Only its targets change.
 
-    It may also have `gain`, a bound on how much a fit can magnify a change of the targets in sup norm.
+    Attributes:
+        is_traceable: Whether `fit` is compiled. The solver is then a pytree, and its targets and values have
+            `RowBackup.padded_size` rows, of which those past the log's end mean nothing.
+        is_local: As in `Rules`.
     """
 
-    def first(self) -> Any:
+    is_traceable: ClassVar[bool] = False
+    is_local: ClassVar[bool] = False
+
+    @abstractmethod
+    def first(self) -> Model:
         """The model from which the first fit starts."""
 
-    def fit(self, model: Any, targets: Array) -> tuple[Any, Array]:
-        """The next model, and its values `[n, A]` at the next states."""
+    @abstractmethod
+    def fit(self, model: Model, targets: Float[Array, " n"]) -> tuple[Model, Float[Array, "n A"]]:
+        """The next model, and its values at the next states."""
+
+    @abstractmethod
+    def function(self, model: Model) -> Function:
+        """The model as a function from m states, or from what the fitter's encoder makes of them, to `[m, A]`."""
+
+    def for_loop(self) -> Self:
+        """A copy with only what `fit` needs, so that more logs share a compilation."""
+        return self
+
+    def gain(self) -> float:
+        """A bound on how much a fit can magnify a change of the targets, in sup norm."""
+        return np.inf
+
+    def gain_cost(self) -> int:
+        """The multiplications that `gain` takes."""
+        return 0
+
+    def radius(self, slopes: Float[Array, "n A"], targets: Float[Array, " n"]) -> float | None:
+        """For a fit that is linear in its targets, the spectral radius of an undiscounted step with these slopes."""
+        return None
 
 
 @record
-class Rows:
-    """What turns the values at the next states into targets.
+class RowBackup:
+    """What turns the values at a log's next states into its targets.
 
     Attributes:
-        reward: `[n]`.
-        done: `[n]`.
-        open: The actions that may enter the max at each next state, `[n, A]`.
-        shares: The probabilities there of the policy that is evaluated, `[n, A]`; None for the greedy one.
-        tried: For features, the actions that have rows, `[A]`. For ids, the pairs that may be played, `[S, A]`.
+        playable: The actions that may enter the max at each next state.
+        shares: The probabilities there of the policy that is evaluated; None for the greedy one.
         next_state: As logged; a row that ends has its own state here.
-        limits: The range to which next values are clipped, `[2]`, or None.
+        tried: For features, the actions that have rows, `[A]`. For ids, the pairs that may be played, `[S, A]`.
     """
 
-    reward: Array
-    done: Array
-    open: Array
-    shares: Array
-    tried: Array
+    reward: Float[Array, " n"]
+    done: Bool[Array, " n"]
+    playable: Bool[Array, "n A"]
+    shares: Float[Array, "n A"] | None
     next_state: Array
-    labels: Labels = static()
-    limits: Array = None
+    tried: Array
+    labels: Labels = static(repr=False)
 
     @classmethod
-    def of(cls, data: Any, policy: Any = None, *, generalises: bool = True) -> "Rows":
+    def of(cls, data: Dataset, policy: Policy | None = None, *, generalises: bool = True) -> Self:
         """Unless the regressor `generalises` from one state id to another, only tried pairs may be played."""
-        require_rows(data)
-        next_state = np.where(np.reshape(data.done, (-1, *[1] * (data.state.ndim - 1))), data.state, data.next_state)
-        shape = (len(data), int(np.max(data.action)) + 1) if data.has_features else table_shape(data)
-        require_table_fits((len(data), require_table_fits(shape)[1]))
-        checks.require_ids("action", data.action, shape[1])
-        tried = np.bincount(data.action, minlength=shape[1]) > 0
+        shape = (len(data), int(data.action.max()) + 1) if data.has_features else table_shape(data)
+        num_actions = require_table_fits(shape)[1]
+        require_table_fits((len(data), num_actions))
+        tried = np.bincount(data.action, minlength=num_actions) > 0
         if data.has_features:
+            next_state = np.where(data.done[:, None], data.state, data.next_state)
             playable = np.tile(tried, (len(data), 1))
         else:
-            checks.require_ids("state", data.state, shape[0])
-            checks.require_ids("next_state", next_state, shape[0])
-            allowed = np.ones(shape, bool) if data.allowed is None else np.asarray(data.allowed)
-            visited = np.zeros(shape, bool)
-            visited[data.state, data.action] = True
-            tried = allowed & tried[None]
+            tried = np.asarray(check_rows(data, shape)[0]) & tried[None]
             if not generalises and policy is None:
+                visited = np.zeros(shape, bool)
+                visited[data.state, data.action] = True
                 tried = np.where(visited.any(1, keepdims=True), visited, tried)
+            next_state = np.where(data.done, data.state, data.next_state)
             playable = tried[next_state]
-        shares, done = None, data.done | ~playable.any(1)
+        done = data.done | ~playable.any(1)
+        shares = None
         if policy is not None:
-            shares = as_shares(policy.choices(next_state, data.labels, shape[1], ~done), shape[1])
-            shares = namespace(shares).where(done[:, None], 0, shares)
+            shares = as_shares(policy.choices(next_state, data.labels, num_actions, ~done), num_actions)
+            shares = mask_barred(shares, ~done[:, None], 0)
             checks.require((shares == 0) | playable, lambda _, action: unknown_action(data.labels, action))
-        return cls(data.reward, done, playable, shares, tried, next_state, data.labels)
+        return cls(data.reward, done, playable, shares, next_state, tried, data.labels)
 
     @property
     def num_actions(self) -> int:
-        return self.open.shape[1]
+        return self.playable.shape[1]
 
-    def targets(self, next_q: Array, gamma: Array) -> Array:
-        """y = r + γ V(s′), with no value after an ending, `[n]`."""
-        xp = namespace(self, next_q, gamma)
-        if self.limits is not None:
-            next_q = xp.clip(next_q, self.limits[0], self.limits[1])
-        if self.shares is None:
-            onward = xp.where(self.open, next_q, -np.inf).max(1)
-        else:
-            onward = expected_values(next_q, self.shares)
-        return self.reward + gamma * xp.where(self.done, 0, onward)
+    @property
+    def padded_size(self) -> int:
+        """The rows that compiled code sees, so that logs of similar length share it."""
+        return bucket(len(self.reward))
 
-    def weights(self, next_q: Array) -> Array:
-        """How much each target depends on each next value, before the discount, `[n, A]`."""
+    def pad(self, rows: Array, fill: float = 0) -> Array:
+        return pad_rows(rows, self.padded_size, fill)
+
+    def for_loop(self) -> "RowBackup":
+        """With padding, whose targets and values are 0, and without what `targets` does not read."""
+        shares = None if self.shares is None else self.pad(self.shares)
+        unused = np.zeros(0)
+        reward, done, playable = map(self.pad, (self.reward, self.done, self.playable))
+        return RowBackup(reward, done, playable, shares, unused, unused, Labels())
+
+    def targets(self, next_q: Float[Array, "n A"], gamma: Scalar) -> Float[Array, " n"]:
+        """y = r + γ V(s′), with no value after an ending."""
+        chex.assert_shape(next_q, self.playable.shape)
+        onward = state_values(next_q, self.playable) if self.shares is None else expected_values(next_q, self.shares)
+        return self.reward + gamma * mask_barred(onward, ~self.done, 0)
+
+    def slopes(self, next_q: Float[Array, "n A"]) -> Float[Array, "n A"]:
+        """How much each target depends on each next value, before the discount."""
         if self.shares is not None:
             return self.shares
-        best = np.where(self.open, next_q, -np.inf).argmax(1)
-        return np.where(self.done[:, None], 0, as_shares(best, self.num_actions))
+        return as_shares(greedy(next_q, self.playable), self.num_actions) * ~self.done[:, None]
 
 
-def require_rows(data: Any) -> None:
+def as_rows(data: Dataset | Counts) -> Dataset:
     if not isinstance(data, Dataset):
         raise InputError(
             f"This regressor needs the rows of a jfqi.Dataset, not a {type(data).__name__}; Table() takes counts."
         )
     if not is_concrete(data) or data.action.ndim != 1:
         raise InputError("This regressor is set up outside JAX, so its log cannot be traced or batched.")
+    return data
 
 
 @record
 class FeatureQ:
-    """A fitted model as a `QFunction` that never prefers an action without data."""
+    """A fitted function of checked features, which never prefers an action without data."""
 
-    model: Any
-    tried: Array
+    function: Function
+    tried: Bool[Array, " A"]
     width: int = static()
 
-    def __call__(self, states: Array) -> Array:
+    def __call__(self, states: Array) -> Float[Array, "m A"]:
         states = checks.as_numbers("states", states, np.float64)
         if states.ndim != 2 or states.shape[1] != self.width:
             raise InputError(f"states has shape {states.shape}, but must be features [m, {self.width}].")
         valid = checks.require_finite("states", states)
-        q = self.model(states) if len(states) else np.zeros((0, len(self.tried)))
-        xp = namespace(q, self.tried)
-        return xp.where(valid, xp.where(self.tried[None], q, -np.inf), np.nan)
+        q = self.function(states) if len(states) else np.zeros((0, len(self.tried)))
+        return spoil(valid, mask_barred(q, self.tried))
 
 
 @record
-class RegressionFitter(Fitter):
-    """An iterate is (model, its values at the next states, the magnitude of f₀).
+class Chain:
+    """Functions that are applied in turn."""
+
+    stages: tuple[Function, ...] = ()
+
+    def __call__(self, values: Array) -> Array:
+        for stage in self.stages:
+            values = stage(values)
+        return values
+
+
+class _Iterate(NamedTuple):
+    """A model, its values at the padded next states, and the largest magnitude in f₀."""
+
+    model: object
+    next_q: Float[Array, "padded A"]
+    first_size: Scalar
+
+
+@record
+class RegressionFitter(Fitter[_Iterate]):
+    """A `Solver` in the loop. Build one with `of`.
 
     Attributes:
-        as_function: Turns a model into a pytree that maps states to `[m, A]`.
-        linear: For a fit that is linear in its targets, an object whose `radius(weights, targets)` is the
-            spectral radius of a step before the discount.
+        factor: γ times the solver's gain; inf unless that is known and cheap.
+        limits: The range to which next values are clipped, if any.
     """
 
-    solver: Any
-    rows: Rows
-    gamma: Array
-    as_function: Callable[[Any], Any] | None = static()
-    linear: Any = static(default=None)
-    on_host: bool = static(default=False)
+    solver: Solver
+    backup: RowBackup
+    gamma: Float[Array, ""]
+    factor: Scalar
+    encoder: Chain
+    limits: Float[Array, " 2"] | None = None
 
-    def for_loop(self) -> "RegressionFitter":
-        """All that the loop needs. Without the search trees and users' functions, runs share a compilation."""
-        return dataclasses.replace(
-            self, as_function=None, linear=None, rows=dataclasses.replace(self.rows, labels=Labels())
-        )
+    @classmethod
+    def of(cls, solver: Solver, backup: RowBackup, gamma: ArrayLike, encoder: Chain | None = None) -> Self:
+        """The `encoder` turns states into what the solver's functions read."""
+        gamma = checks.as_gamma(gamma)
+        gain = solver.gain() if solver.gain_cost() <= _CHEAP else np.inf
+        factor = gamma * gain if gain < np.inf else np.float64(np.inf)
+        return cls(solver, backup, gamma, factor, encoder or Chain())
 
     @property
     def is_traceable(self) -> bool:
-        return not self.on_host
+        return self.solver.is_traceable
 
     @property
     def rules(self) -> Rules:
-        return Rules(self.gamma >= 0, self.contraction, _MEMORY, is_local=False)
+        return Rules(self.gamma >= 0, self.factor, _LONGEST_CYCLE, is_local=self.solver.is_local)
 
-    @property
-    def contraction(self) -> Array:
-        gain = getattr(self.solver, "gain", np.inf)
-        xp = namespace(gain, self.gamma)
-        return self.gamma * xp.where(self.gamma > 0, gain, 0) if hasattr(self.solver, "gain") else np.float64(np.inf)
+    def contraction(self) -> float:
+        mend = "Run fqi, which reports divergence, or use an averager."
+        checks.require_at_most("The check's number of operations", self.solver.gain_cost(), MAX_GAIN_COST, mend)
+        if self.solver.gain_cost() <= _CHEAP:
+            return float(self.factor)
+        return float(self.gamma * self.solver.gain())
 
-    def start(self, init: Any) -> tuple[Any, Array, Array]:
-        rows = self.rows
-        next_q = first_values(init, rows.next_state, rows.labels, rows.open, rows.tried.shape)
-        return self.solver.first(), next_q, abs(next_q).max()
+    def for_loop(self) -> "RegressionFitter":
+        if not self.is_traceable:
+            return self
+        return dataclasses.replace(self, solver=self.solver.for_loop(), backup=self.backup.for_loop(), encoder=Chain())
 
-    def step(self, iterate: tuple[Any, Array, Array]) -> tuple[Any, Array, Array]:
-        model, next_q = self.solver.fit(iterate[0], self.rows.targets(iterate[1], self.gamma))
-        return model, namespace(next_q).where(self.rows.open, next_q, 0).astype(np.float64), iterate[2]
+    def start(self, init: QLike | None) -> _Iterate:
+        backup = self.backup
+        next_q = first_values(init, backup.next_state.copy(), backup.labels, backup.playable, backup.tried.shape)
+        return _Iterate(self.solver.first(), backup.pad(next_q), namespace(next_q).abs(next_q).max())
 
-    def watch(self, iterate: tuple[Any, Array, Array]) -> Array:
-        return iterate[1]
+    def step(self, iterate: _Iterate) -> _Iterate:
+        model, next_q = self.solver.fit(iterate.model, self.backup.targets(self._next_q(iterate), self.gamma))
+        next_q = pad_rows(on_allowed(next_q, self.backup.playable), len(iterate.next_q), 0)
+        return _Iterate(model, next_q, iterate.first_size)
 
-    def diverges(self, run: Run) -> Array:
-        if is_concrete(self.gamma) and self.contraction <= 1:
+    def watch(self, iterate: _Iterate) -> Float[Array, "padded A"]:
+        return iterate.next_q
+
+    def diverges(self, run: Run) -> Flag:
+        if is_concrete(self.factor) and self.factor <= 1:
             return np.False_
-        _, next_q, first_size = run.iterate
-        history = dataclasses.replace(run, iterate=None, kept=None)
-        suspect, evident = escapes(history, next_q, abs(self.rows.reward).max(), self.gamma, first_size)
-        if self.linear is None or not is_concrete(suspect):
-            return evident & (self.contraction > 1)
-        if not suspect:
-            return np.False_
-        # A stable linear map can grow for a long while before it shrinks; its spectrum tells.
-        next_q = np.asarray(next_q)
-        return self.gamma * self.linear.radius(self.rows.weights(next_q), self.rows.targets(next_q, self.gamma)) > 1
+        reward_size = np.abs(self.backup.reward).max()
+        suspect, evident = escapes(run, abs(run.iterate.next_q).max(), run.iterate.first_size, reward_size, self.gamma)
+        if is_concrete(suspect) and suspect:
+            # A stable linear map can grow for a long while before it shrinks; its spectrum tells.
+            next_q = self._next_q(run.iterate)
+            radius = self.solver.radius(self.backup.slopes(next_q), self.backup.targets(next_q, self.gamma))
+            if radius is not None:
+                return self.gamma * radius > 1
+        return evident & (self.factor > 1)
 
-    def finish(self, iterate: tuple[Any, Array, Array]) -> QFunction:
-        assert self.as_function is not None
-        model, tried = self.as_function(iterate[0]), self.rows.tried
-        if tried.ndim == 1:
-            return QFunction(FeatureQ(model, tried, self.rows.next_state.shape[1]), self.rows.labels)
-        q = model(np.arange(len(tried), dtype=np.int32))
-        return QFunction.of_table(q, tried, self.rows.labels)
+    def finish(self, iterate: _Iterate) -> QFunction:
+        backup = self.backup
+        function = Chain((self.encoder, self.solver.function(iterate.model)))
+        if backup.tried.ndim == 1:
+            return QFunction(FeatureQ(function, backup.tried, backup.next_state.shape[1]), backup.labels)
+        return QFunction.of_table(function(np.arange(len(backup.tried), dtype=np.int32)), backup.tried, backup.labels)
+
+    def _next_q(self, iterate: _Iterate) -> Float[Array, "n A"]:
+        next_q = iterate.next_q[: len(self.backup.reward)]
+        if self.limits is None:
+            return next_q
+        return namespace(next_q, self.limits).clip(next_q, self.limits[0], self.limits[1])

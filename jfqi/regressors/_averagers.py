@@ -4,20 +4,24 @@ The weights are found once, with a k-d tree. An iteration is then one sparse pro
 """
 
 import dataclasses
+from collections.abc import Callable, Iterator
 from functools import partial
-from typing import Any
+from typing import Self, TypeAlias
 
 import numpy as np
 
-from jfqi._base import Array, InputError, checks, record, static
-from jfqi._base.loops import segment_sum, take
-from jfqi._base.operators import Sparse
-from jfqi._base.precision import is_concrete, namespace
-from jfqi._fqi.fitter import Learner
-from jfqi._fqi.regression import RegressionFitter, Rows
+from jfqi._base import Array, ArrayLike, Float, Int, checks, record, static
+from jfqi._base.loops import bucket, pad_rows, segment_sum, take
+from jfqi._base.operators import SLAB, Sparse
+from jfqi._base.precision import namespace
+from jfqi._fqi.fitter import Fitter, Learner
+from jfqi._fqi.regression import RegressionFitter, Solver, as_rows
+from jfqi._model.counts import Counts
 from jfqi._model.data import Dataset
-from jfqi.regressors._density import distinct_rows, nearest, wary_rows
-from jfqi.regressors._features import Encoder, as_positive, prepare
+from jfqi._model.policy import Policy
+from jfqi.regressors._density import distinct_points, neighbours_in, search_tree, wary_backup
+from jfqi.regressors._features import Encoded, Features
+from jfqi.regressors._table import Table
 
 MAX_WEIGHTS = 2**27
 _BLOCK_WEIGHTS = 2**20
@@ -25,12 +29,16 @@ _BLOCK_WEIGHTS = 2**20
 _REACH = 5
 _PROBES = 1024
 
+# From the distances to some sites and their numbers of rows, nearest first, to their weights.
+_Mass: TypeAlias = Callable[[Float[Array, "k m"], Float[Array, "k m"]], Float[Array, "k m"]]
+
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class KNN(Learner):
     """The mean target of the k nearest rows that took the action, in standardised features.
 
-    Rows in one and the same state are all taken or all left, so there may be more than k.
+    Rows in one and the same state are all taken or all left, so there may be more than k. No plain id is nearer
+    than another, so without `features` or `pessimism` a log of ids is fitted by `Table()`.
 
     Args:
         k: The number of neighbours.
@@ -46,15 +54,16 @@ class KNN(Learner):
 
     k: int = 4
     _: dataclasses.KW_ONLY
-    features: Any = None
+    features: Features = None
     pessimism: float = 0.0
 
-    def bind(self, data: Dataset, gamma: Array, policy: Any = None) -> RegressionFitter:
+    def bind(self, data: Dataset | Counts, gamma: ArrayLike, policy: Policy | None = None) -> Fitter:
         k = checks.as_count("k", self.k)
-        rows, encoder = prepare(self.features, data, policy, scale=True)
-        rows = wary_rows(rows, encoder(data.state), encoder(rows.next_state), self.pessimism)
-        sites = _Sites(encoder(data.state), data.action, rows.num_actions)
-        return _bind(_Smoother(sites, k, None), encoder, rows, gamma)
+        if not as_rows(data).has_features and self.features is None and self.pessimism == 0:
+            return Table().bind(data, gamma, policy)
+        log = Encoded.of(data, policy, self.features)
+        solver = _Averaging.of(log, _Smoother(log, partial(_nearest_rows, k), k))
+        return RegressionFitter.of(solver, wary_backup(log, self.pessimism), gamma, log.encoder)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -73,112 +82,123 @@ class Kernel(Learner):
     bandwidth: float | None = None
     neighbours: int | None = None
     _: dataclasses.KW_ONLY
-    features: Any = None
+    features: Features = None
     pessimism: float = 0.0
 
-    def bind(self, data: Dataset, gamma: Array, policy: Any = None) -> RegressionFitter:
-        bandwidth = np.nan if self.bandwidth is None else as_positive("bandwidth", self.bandwidth)
-        rows, encoder = prepare(self.features, data, policy, scale=True)
-        rows = wary_rows(rows, encoder(data.state), encoder(rows.next_state), self.pessimism)
-        sites = _Sites(encoder(data.state), data.action, rows.num_actions)
-        if self.neighbours is not None:
-            neighbours = checks.as_count("neighbours", self.neighbours)
-        elif self.bandwidth is None:
-            # Distinct ids are all equally far apart, so none says anything about another.
-            neighbours = 24 if data.has_features or self.features is not None else 1
-        else:
-            probes = encoder(rows.next_state[:: -(-len(data) // _PROBES)])
-            neighbours = sites.most_within(probes, _REACH * bandwidth)
-        return _bind(_Smoother(sites, neighbours, bandwidth), encoder, rows, gamma)
+    def bind(self, data: Dataset | Counts, gamma: ArrayLike, policy: Policy | None = None) -> Fitter:
+        if not as_rows(data).has_features and self.features is None and self.bandwidth is self.neighbours is None:
+            return KNN(1, pessimism=self.pessimism).bind(data, gamma, policy)
+        bandwidth = None if self.bandwidth is None else checks.as_scalar("bandwidth", self.bandwidth, 0, ends=False)
+        neighbours = 24 if self.neighbours is None else checks.as_count("neighbours", self.neighbours)
+        log = Encoded.of(data, policy, self.features)
+        smoother = _Smoother(log, partial(_gaussian, bandwidth), neighbours)
+        if bandwidth is not None and self.neighbours is None:
+            smoother.reach(log.onward[:: -(-len(log.onward) // _PROBES)], _REACH * bandwidth)
+        return RegressionFitter.of(_Averaging.of(log, smoother), wary_backup(log, self.pessimism), gamma, log.encoder)
 
 
-class _Sites:
-    """The distinct (state, action) of a log, numbered action by action, with a search tree for each action."""
+def _nearest_rows(k: int, distance: Array, rows: Array) -> Array:
+    return np.where(np.cumsum(rows, 0) - rows < k, rows, 0)
 
-    def __init__(self, points: Array, action: Array, num_actions: int) -> None:
-        from scipy.spatial import cKDTree
 
-        self.num_actions, self.of_row = num_actions, np.empty(len(points), np.int32)
-        self.trees: dict[int, tuple[int, Any]] = {}
-        first = 0
-        for taken in np.unique(action):
-            distinct, place = distinct_rows(points[action == taken])
-            self.of_row[action == taken] = first + place
-            self.trees[taken] = first, cKDTree(distinct, balanced_tree=False)
-            first += len(distinct)
-        self.rows = np.bincount(self.of_row).astype(np.float64)
-
-    def most_within(self, points: Array, reach: float) -> int:
-        return max(
-            int(tree.query_ball_point(points, np.hypot(tree.query(points)[0], reach), return_length=True).max())
-            for _, tree in self.trees.values()
-        )
+@np.errstate(over="ignore")
+def _gaussian(bandwidth: float | None, distance: Array, rows: Array) -> Array:
+    width = distance[:4][-1] / 2 if bandwidth is None else np.float64(bandwidth)
+    variance = np.maximum(width**2, np.finfo(np.float64).tiny)
+    # Measuring from the nearest point keeps the weights from all underflowing, far from the log.
+    return rows * np.exp((distance[:1] ** 2 - distance**2) / variance / 2)
 
 
 class _Smoother:
-    """A bandwidth of None takes the nearest `neighbours` rows evenly; one of NaN follows the density."""
+    """Weights on the sites, which are the distinct (state, action) of a log, numbered action by action."""
 
-    def __init__(self, sites: _Sites, neighbours: int, bandwidth: float | None) -> None:
-        self.sites, self.bandwidth = sites, bandwidth
-        self.least_rows = neighbours
-        self.neighbours = min(neighbours, max(tree.n for _, tree in sites.trees.values()))
+    def __init__(self, log: Encoded, mass: _Mass, neighbours: int) -> None:
+        self.mass = mass
+        self.num_actions = log.backup.num_actions
+        self.site = np.empty(len(log.action), np.int32)
+        self.trees = []
+        first = 0
+        for action in np.flatnonzero(np.bincount(log.action)):
+            distinct, place = distinct_points(log.points[log.action == action])
+            self.site[log.action == action] = first + place
+            self.trees.append((action, first, search_tree(distinct)))
+            first += len(distinct)
+        self.rows = np.bincount(self.site).astype(np.float64)
+        self.neighbours = min(neighbours, max(tree.n for *_, tree in self.trees))
 
-    def blocks(self, count: int) -> list[slice]:
-        size = max(_BLOCK_WEIGHTS // (self.neighbours * self.sites.num_actions), 1)
-        return [slice(start, start + size) for start in range(0, count, size)]
+    def reach(self, points: Array, distance: float) -> None:
+        """Takes enough neighbours to go this `distance` beyond the nearest site of each of these points."""
+        self.neighbours = max(
+            int(tree.query_ball_point(points, np.hypot(tree.query(points)[0], distance), return_length=True).max())
+            for *_, tree in self.trees
+        )
 
-    def weights(self, points: Array) -> tuple[Array, Array]:
-        """Weights and their sites, `[neighbours, m, A]`. They sum to 1 for each action that has rows."""
-        shape = (self.neighbours, len(points), self.sites.num_actions)
-        weight, site = np.zeros(shape), np.zeros(shape, np.int32)
-        for action, (first, tree) in self.sites.trees.items():
-            found = min(self.neighbours, tree.n)
-            distance, index = nearest(tree, points, found)
-            mass = self._mass(distance, self.sites.rows[first + index])
-            weight[:found, :, action], site[:found, :, action] = mass / mass.sum(0), first + index
-        return weight, site
-
-    def _mass(self, distance: Array, rows: Array) -> Array:
-        if self.bandwidth is None:
-            return np.where(np.cumsum(rows, 0) - rows < self.least_rows, rows, 0)
-        bandwidth = distance[:4][-1] / 2 if np.isnan(self.bandwidth) else np.float64(self.bandwidth)
-        # Measuring from the nearest point keeps the weights from all underflowing, far from the log.
-        excess, variance = distance**2 - distance[:1] ** 2, np.maximum(bandwidth**2, np.finfo(np.float64).tiny)
-        with np.errstate(over="ignore"):
-            return rows * np.exp(-excess / variance / 2)
+    def weights(self, points: Array) -> Iterator[tuple[slice, Float[Array, "k _ A"], Int[Array, "k _ A"]]]:
+        """For each block of points, weights and their sites. They sum to 1 for each action that has rows."""
+        size = max(_BLOCK_WEIGHTS // (self.neighbours * self.num_actions), 1)
+        for start in range(0, len(points), size):
+            block = slice(start, min(start + size, len(points)))
+            weight = np.zeros((self.neighbours, block.stop - start, self.num_actions))
+            site = np.zeros(weight.shape, np.int32)
+            for action, first, tree in self.trees:
+                distance, index = neighbours_in(tree, points[block], min(self.neighbours, tree.n))
+                mass = self.mass(distance, self.rows[first + index])
+                weight[: len(mass), :, action] = mass / mass.sum(0)
+                site[: len(mass), :, action] = first + index
+            yield block, weight, site
 
 
 @record
 class _Average:
-    means: Array
-    encoder: Encoder
+    means: Float[Array, " sites"]
     smoother: _Smoother = static()
 
-    def __call__(self, states: Array) -> Array:
-        if not is_concrete(states):
-            raise InputError("An averager searches for neighbours outside JAX, so its states cannot be traced.")
-        points, means = self.encoder(states), self.means
-        found = (self.smoother.weights(points[block]) for block in self.smoother.blocks(len(points)))
-        xp = namespace(means)
-        return xp.concatenate([(weight * xp.asarray(means)[site]).sum(0) for weight, site in found])
+    def __call__(self, points: Array) -> Float[Array, "m A"]:
+        checks.require_concrete("An averager searches for a state's neighbours outside JAX", points)
+        xp = namespace(self.means)
+        blocks = self.smoother.weights(points)
+        return xp.concatenate([(weight * xp.asarray(self.means)[site]).sum(0) for _, weight, site in blocks])
 
 
 @record
-class _AveragingSolver:
-    """A model is the mean target at each site.
+class _Averaging(Solver[Array]):
+    """A model is the mean target at each site. The padding has a site of its own.
 
     Attributes:
         matrix: From those means to the values at the distinct next states, flattened.
-        place: Each row's next state among the distinct ones, `[n]`.
+        place: Each row's next state among the distinct ones.
     """
 
     matrix: Sparse
-    place: Array
-    site: Array
-    rows: Array
+    place: Int[Array, " n"]
+    site: Int[Array, " n"]
+    rows: Float[Array, " sites"]
     num_actions: int = static()
+    smoother: _Smoother | None = static()
 
-    gain = 1.0
+    is_traceable = True
+    is_local = True
+
+    @classmethod
+    def of(cls, log: Encoded, smoother: _Smoother) -> Self:
+        points, place = distinct_points(log.onward)
+        count = smoother.neighbours
+        checks.require_at_most(
+            f"{count:,} neighbours × {len(points):,} next states × {smoother.num_actions} actions",
+            count * len(points) * smoother.num_actions,
+            MAX_WEIGHTS,
+            "Ask for fewer neighbours, or a smaller bandwidth.",
+        )
+        length = count if count <= SLAB else SLAB * bucket(-(-count // SLAB))
+        weights = np.zeros((length, bucket(len(points)), smoother.num_actions))
+        sites = np.zeros(weights.shape, np.int32)
+        for block, weight, site in smoother.weights(points):
+            weights[:count, block] = weight
+            sites[:count, block] = site
+        rows = pad_rows(smoother.rows, bucket(len(smoother.rows) + 1), 1)
+        matrix = Sparse(weights.reshape(length, -1), sites.reshape(length, -1), None, (weights[0].size, len(rows)))
+        pad = log.backup.pad
+        return cls(matrix, pad(place), pad(smoother.site, len(rows) - 1), rows, smoother.num_actions, smoother)
 
     def first(self) -> Array:
         return np.zeros(len(self.rows))
@@ -187,21 +207,12 @@ class _AveragingSolver:
         means = segment_sum(targets, self.site, len(self.rows)) / self.rows
         return means, take(self.matrix.apply(means).reshape(-1, self.num_actions), self.place)
 
+    def function(self, model: Array) -> _Average:
+        assert self.smoother is not None
+        return _Average(model, self.smoother)
 
-def _bind(smoother: _Smoother, encoder: Encoder, rows: Rows, gamma: Array) -> RegressionFitter:
-    gamma, sites = checks.as_gamma(gamma), smoother.sites
-    points, place = distinct_rows(encoder(rows.next_state))
-    shape = (smoother.neighbours, len(points), rows.num_actions)
-    if np.prod(shape) > MAX_WEIGHTS:
-        raise InputError(
-            f"{shape[0]:,} neighbours × {shape[1]:,} next states × {shape[2]} actions is over the limit of "
-            f"{MAX_WEIGHTS:,} weights. Ask for fewer neighbours, or a smaller bandwidth."
-        )
-    # Sparse takes long lines in slabs of 8.
-    length = shape[0] if shape[0] <= 8 else -(-shape[0] // 8) * 8
-    weight, site = np.zeros((length, *shape[1:])), np.zeros((length, *shape[1:]), np.int32)
-    for block in smoother.blocks(len(points)):
-        weight[: shape[0], block], site[: shape[0], block] = smoother.weights(points[block])
-    matrix = Sparse(weight.reshape(length, -1), site.reshape(length, -1), None, (weight[0].size, len(sites.rows)))
-    solver = _AveragingSolver(matrix, place, sites.of_row, sites.rows, rows.num_actions)
-    return RegressionFitter(solver, rows, gamma, partial(_Average, encoder=encoder, smoother=smoother))
+    def for_loop(self) -> Self:
+        return dataclasses.replace(self, smoother=None)
+
+    def gain(self) -> float:
+        return 1.0

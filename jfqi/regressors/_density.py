@@ -5,22 +5,34 @@ from typing import Any
 
 import numpy as np
 
-from jfqi._base import Array, InputError, checks
-from jfqi._fqi.regression import Rows
+from jfqi._base import Array, Float, Int, checks
+from jfqi._fqi.regression import RowBackup
+from jfqi.regressors._features import Encoded
 
 _NEIGHBOURS = 8
-# Outliers must not fill the batches: a spacing counts for at most this many times the median one.
+# Lone states must not fill the batches: a spacing counts for at most this many times the median one.
 _WIDEST_SPACING = 100
 # In the plane, 0 follows the log and 2 covers its area evenly.
 _BALANCE = 2
 # A k-d tree prunes poorly above this dimension. Distances are then taken to a sample of the log.
-_TREE_DIMENSION, _SAMPLE = 8, 2048
+_TREE_DIMENSION = 8
+_SAMPLE = 2048
 
 
-def distinct_rows(points: Array) -> tuple[Array, Array]:
-    """The distinct rows in an order that keeps near ones together, and the place of each row among them."""
+def search_tree(points: Float[Array, "n d"], *, compact: bool = True) -> Any:
     from scipy.spatial import cKDTree
 
+    return cKDTree(points, balanced_tree=False, compact_nodes=compact)
+
+
+def neighbours_in(tree: Any, points: Array, count: int) -> tuple[Float[Array, "count m"], Int[Array, "count m"]]:
+    """Distances and indices, nearest first."""
+    distance, index = tree.query(points, np.arange(1, count + 1), workers=-1 if len(points) > 4096 else 1)
+    return distance.T, index.T
+
+
+def distinct_points(points: Float[Array, "n d"]) -> tuple[Float[Array, "_ d"], Int[Array, " n"]]:
+    """The distinct points in an order that keeps near ones together, and the place of each row among them."""
     # Most logs of features have few ties, and sorting by the first feature alone is much faster.
     order = np.argsort(points[:, 0])
     equal = points[order[1:], 0] == points[order[:-1], 0]
@@ -29,50 +41,42 @@ def distinct_rows(points: Array) -> tuple[Array, Array]:
     ordered = points[order]
     is_new = np.append(True, (ordered[1:] != ordered[:-1]).any(1))
     distinct = ordered[is_new]
-    nearby = cKDTree(distinct, balanced_tree=False, compact_nodes=False).indices
-    rank, place = np.empty(len(nearby), np.int32), np.empty(len(points), np.int32)
+    nearby = search_tree(distinct, compact=False).indices
+    rank = np.empty(len(nearby), np.int32)
     rank[nearby] = np.arange(len(nearby))
+    place = np.empty(len(points), np.int32)
     place[order] = rank[np.cumsum(is_new) - 1]
     return distinct[nearby], place
 
 
-def nearest(tree: Any, points: Array, count: int) -> tuple[Array, Array]:
-    """Distances and indices `[count, m]`, nearest first."""
-    distance, index = tree.query(points, np.arange(1, count + 1), workers=-1 if len(points) > 4096 else 1)
-    checks.require(index < tree.n, lambda *_: "A state is so far from the log that its distances overflow.")
-    return distance.T, index.T
-
-
-def _distances(logged: Array, points: Array, count: int) -> Array:
-    from scipy.spatial import cKDTree
-
+def _distances(logged: Array, points: Array, count: int) -> Float[Array, "count m"]:
     if logged.shape[1] > _TREE_DIMENSION:
         logged = logged[:: -(-len(logged) // _SAMPLE)]
-    return nearest(cKDTree(logged, balanced_tree=False), points, min(count, len(logged)))[0]
+    return neighbours_in(search_tree(logged), points, min(count, len(logged)))[0]
 
 
-def wary_rows(rows: Rows, points: Array, onward: Array, pessimism: float) -> Rows:
+def wary_backup(log: Encoded, pessimism: float) -> RowBackup:
     """Charges each row `pessimism` × the mean distance from its next state to the 8 nearest logged ones."""
-    cost = checks.as_numbers("pessimism", pessimism, np.float64)
-    if cost.ndim or not 0 <= cost < np.inf:
-        raise InputError(f"pessimism must be one number, 0 or more; got {pessimism!r}.")
+    cost = checks.as_scalar("pessimism", pessimism, 0)
     if cost == 0:
-        return rows
-    (logged, place), (onward, onward_place) = distinct_rows(points), distinct_rows(onward)
+        return log.backup
+    logged, place = distinct_points(log.points)
+    onward, onward_place = distinct_points(log.onward)
     # A state that the log holds 8 times is its own 8 nearest.
     logged = np.repeat(logged, np.minimum(np.bincount(place), _NEIGHBOURS), 0)
     distance = _distances(logged, onward, _NEIGHBOURS).mean(0)[onward_place]
-    return dataclasses.replace(rows, reward=rows.reward - cost * np.where(rows.done, 0, distance))
+    return dataclasses.replace(log.backup, reward=log.backup.reward - cost * np.where(log.backup.done, 0, distance))
 
 
-def balanced_pool(points: Array) -> Array:
+def balanced_pool(log: Encoded) -> Int[Array, " _"]:
     """Row numbers, in which a state appears the more often, the farther away its 8th nearest neighbour is.
 
     The weight depends on the state alone, so the regression's answer at each state stays the same.
     """
-    logged, place = distinct_rows(points)
+    logged, place = distinct_points(log.points)
     spacing = _distances(logged, logged, _NEIGHBOURS + 1)[-1]
-    spacing = np.minimum(spacing, _WIDEST_SPACING * np.median(spacing)) if spacing.all() else np.ones(len(logged))
-    weight = (spacing**_BALANCE / np.bincount(place))[place]
+    spacing = spacing / np.median(spacing) if spacing.all() else np.ones(len(logged))
+    spacing[place[log.is_outlier]] = 1
+    weight = (np.minimum(spacing, _WIDEST_SPACING) ** _BALANCE / np.bincount(place))[place]
     # Rows in one state get the same number of copies, and at least one.
-    return np.repeat(np.arange(len(points), dtype=np.int32), np.ceil(8 * weight / weight.mean()).astype(np.int64))
+    return np.repeat(np.arange(len(place), dtype=np.int32), np.ceil(8 * weight / weight.mean()).astype(np.int64))

@@ -1,23 +1,25 @@
 """Neural fitted Q-iteration. The whole run, gradient steps included, is one compiled loop."""
 
 import dataclasses
-from functools import partial
 from itertools import pairwise
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jfqi._base import Array, checks, record, static
-from jfqi._base.loops import map_blocks, take
+from jfqi._base import Array, ArrayLike, Float, Int, Scalar, checks, record, static
+from jfqi._base.loops import bucket, map_blocks, pad_rows, take
 from jfqi._base.precision import namespace
 from jfqi._fqi.fitter import Learner, scramble
-from jfqi._fqi.regression import RegressionFitter, Rows
+from jfqi._fqi.regression import RegressionFitter, RowBackup, Solver
+from jfqi._model.counts import Counts
 from jfqi._model.data import Dataset
-from jfqi.regressors._density import balanced_pool, wary_rows
-from jfqi.regressors._features import Encoder, as_positive, prepare, product
+from jfqi._model.policy import Policy
+from jfqi._model.ranges import highest_return, lowest_return
+from jfqi.regressors._density import balanced_pool, wary_backup
+from jfqi.regressors._features import Encoded, Features, product
 
 _BLOCK_ROWS = 4096
 # Targets that hardly differ are scaled by this share of their mean, so that their noise is not magnified.
@@ -52,46 +54,41 @@ class MLP(Learner):
     learning_rate: float = 0.01
     seed: int = 0
     balance: bool = True
-    features: Any = None
+    features: Features = None
     pessimism: float = 0.0
 
-    def bind(self, data: Dataset, gamma: Array, policy: Any = None) -> RegressionFitter:
-        gamma, seed = checks.as_gamma(gamma), checks.as_count("seed", self.seed, least=0)
+    def bind(self, data: Dataset | Counts, gamma: ArrayLike, policy: Policy | None = None) -> RegressionFitter:
+        gamma = checks.as_gamma(gamma)
         hidden = [checks.as_count("hidden", width) for width in np.atleast_1d(self.hidden)]
-        rows, encoder = prepare(self.features, data, policy, scale=True)
-        points, onward = (encoder(states).astype(np.float32) for states in (data.state, rows.next_state))
-        rows = dataclasses.replace(rows, limits=_possible_returns(rows, gamma))
-        rows = wary_rows(rows, points, onward, self.pessimism)
-        batch_size, rng = min(checks.as_count("batch_size", self.batch_size), len(data)), np.random.default_rng(seed)
-        solver = _MLPSolver(
-            points,
-            data.action,
-            onward,
-            balanced_pool(points) if self.balance and batch_size < len(data) else None,
-            _first_layers(rng, [points.shape[1], *hidden, rows.num_actions]),
-            rng.integers(2**32, size=2, dtype=np.uint32),
-            np.float32(as_positive("learning_rate", self.learning_rate)),
-            np.int32(min(checks.as_count("steps", self.steps), 2**31 - 1)),
-            batch_size,
+        batch_size = checks.as_count("batch_size", self.batch_size)
+        rng = np.random.default_rng(checks.as_count("seed", self.seed, least=0))
+        log = Encoded.of(data, policy, self.features)
+        log = log._replace(points=log.points.astype(np.float32), onward=log.onward.astype(np.float32))
+        is_whole = len(log.action) <= batch_size
+        pool = balanced_pool(log) if self.balance and not is_whole else np.arange(len(log.action), dtype=np.int32)
+        solver = _Training(
+            points=log.backup.pad(log.points),
+            action=log.backup.pad(log.action, -1),
+            onward=log.backup.pad(log.onward),
+            pool=pad_rows(pool, bucket(len(pool))),
+            pool_size=np.uint32(len(pool)),
+            first_layers=_first_layers(rng, [log.points.shape[1], *hidden, log.backup.num_actions]),
+            first_key=rng.integers(2**32, size=2, dtype=np.uint32),
+            learning_rate=np.float32(checks.as_scalar("learning_rate", self.learning_rate, 0, ends=False)),
+            steps=min(checks.as_count("steps", self.steps), 2**31 - 1),
+            batch_size=None if is_whole else batch_size,
         )
-        return RegressionFitter(solver, rows, gamma, partial(_NetworkQ, encoder=encoder))
+        fitter = RegressionFitter.of(solver, wary_backup(log, self.pessimism), gamma, log.encoder)
+        return dataclasses.replace(fitter, limits=_possible_returns(log.backup, gamma))
 
 
-def _possible_returns(rows: Rows, gamma: Array) -> Array:
-    """The least and the greatest return of any run of the log's rewards, of which only the last may end it."""
-    xp = namespace(gamma)
-
-    def greatest(reward: Array) -> Array:
-        ending = reward.max(where=rows.done, initial=-np.inf)
-        if rows.done.all():
-            return ending
-        step = reward[~rows.done].max()
-        with np.errstate(divide="ignore", over="ignore"):
-            for_ever = step / (1 - gamma) if step else 0.0
-        return xp.maximum(for_ever, ending)
-
-    # f_k is a return of k steps, and f_0 is 0.
-    return xp.stack([xp.minimum(-greatest(-rows.reward), 0), xp.maximum(greatest(rows.reward), 0)])
+def _possible_returns(backup: RowBackup, gamma: Array) -> Float[Array, " 2"]:
+    """The range of the returns of the log's rewards. It holds 0, since f_k is a return of k steps from f₀ = 0."""
+    steps = np.append(backup.reward[~backup.done], 0)
+    endings = np.append(backup.reward[backup.done], 0)
+    low = lowest_return(steps.min(), endings.min(), gamma)
+    high = highest_return(steps.max(), endings.max(), gamma)
+    return namespace(gamma).stack([low, high])
 
 
 def _first_layers(rng: np.random.Generator, widths: list[int]) -> Layers:
@@ -102,7 +99,7 @@ def _first_layers(rng: np.random.Generator, widths: list[int]) -> Layers:
     return jax.tree.map(np.float32, layers)
 
 
-def _forward(layers: Layers, points: Array) -> Array:
+def _forward(layers: Layers, points: Float[Array, "m d"]) -> Float[Array, "m A"]:
     xp = namespace(layers, points)
     for weight, bias in layers[:-1]:
         activation = product(points, weight) + xp.asarray(bias)[None]
@@ -110,93 +107,96 @@ def _forward(layers: Layers, points: Array) -> Array:
     return product(points, layers[-1][0]) + xp.asarray(layers[-1][1])[None]
 
 
+def _loss(layers: Layers, batch: Array) -> Array:
+    """A row of the batch is a point, an action and a target."""
+    q = _forward(layers, batch[:, :-2])
+    taken = batch[:, -2:-1] == jnp.arange(q.shape[1], dtype=jnp.float32)[None]
+    return jnp.square(jnp.where(taken, q - batch[:, -1:], 0)).sum() / len(batch)
+
+
 @record
 class _Network:
-    """q = centre + spread × the layers' output. `moments` is Adam's state, and `key` draws the next batches."""
+    """q = centre + spread × the layers' output."""
 
     layers: Layers
-    centre: Array
-    spread: Array
-    moments: Any
-    key: Array
+    centre: Scalar
+    spread: Scalar
 
-    def __call__(self, points: Array) -> Array:
+    def __call__(self, points: Array) -> Float[Array, "m A"]:
         return self.centre + self.spread * _forward(self.layers, points.astype(np.float32)).astype(np.float64)
 
-    def rescaled(self, targets: Array) -> "_Network":
+    def rescaled(self, targets: Float[Array, " n"], is_row: Array) -> "_Network":
         """The same function, with its output layer in the units of these targets."""
-        centre = targets.mean()
+        centre = jnp.mean(targets, where=is_row)
         # Squares of the raw targets could overflow or underflow.
-        unit = jnp.where((targets != 0).any(), abs(targets).max(), 1)
-        spread = jnp.maximum((targets / unit).std() * unit, _LEAST_SPREAD * abs(centre))
+        unit = jnp.where((targets != 0).any(), jnp.abs(targets).max(), 1)
+        spread = jnp.maximum(jnp.std(targets / unit, where=is_row) * unit, _LEAST_SPREAD * abs(centre))
         spread = jnp.where(spread > 0, spread, 1)
         weight, bias = self.layers[-1]
         last = weight * self.spread / spread, (bias * self.spread + self.centre - centre) / spread
         # Before any fit there is no function to preserve, and the targets' mean is the better start.
         last = jax.tree.map(lambda part: jnp.where(self.spread > 0, part, 0).astype(jnp.float32), last)
-        return dataclasses.replace(self, layers=[*self.layers[:-1], last], centre=centre, spread=spread)
+        return _Network([*self.layers[:-1], last], centre, spread)
 
 
-@record
-class _NetworkQ:
+class _Trained(NamedTuple):
+    """A network, Adam's state, and the key that draws the next batches."""
+
     network: _Network
-    encoder: Encoder
-
-    def __call__(self, states: Array) -> Array:
-        return self.network(self.encoder(states))
+    moments: Any
+    key: Array
 
 
 @record
-class _MLPSolver:
-    points: Array
-    action: Array
-    onward: Array
-    pool: Array
+class _Training(Solver[_Trained]):
+    """The padding's action is -1. Batches are drawn from the first `pool_size` row numbers of `pool`."""
+
+    points: Float[Array, "n d"]
+    action: Int[Array, " n"]
+    onward: Float[Array, "n d"]
+    pool: Int[Array, " _"]
+    pool_size: np.uint32
     first_layers: Layers
     first_key: Array
-    learning_rate: Array
-    steps: Array
-    batch_size: int = static()
+    learning_rate: Scalar
+    steps: int = static()
+    batch_size: int | None = static()
 
-    def first(self) -> _Network:
-        shapes = jax.eval_shape(_adam().init, self.first_layers)
+    is_traceable = True
+
+    def first(self) -> _Trained:
+        import optax
+
+        shapes = jax.eval_shape(optax.adam(self.learning_rate).init, self.first_layers)
         moments = jax.tree.map(lambda leaf: np.zeros(leaf.shape, leaf.dtype), shapes)
-        return _Network(self.first_layers, np.float64(0), np.float64(0), moments, self.first_key)
+        return _Trained(_Network(self.first_layers, np.float64(0), np.float64(0)), moments, self.first_key)
 
-    def fit(self, network: _Network, targets: Array) -> tuple[_Network, Array]:
-        network = network.rescaled(targets)
+    def fit(self, model: _Trained, targets: Array) -> tuple[_Trained, Array]:
+        import optax
+
+        network = model.network.rescaled(targets, self.action >= 0)
         scaled = ((targets - network.centre) / network.spread).astype(jnp.float32)
         # One table, so that a batch is one gather of whole rows.
         table = jnp.column_stack([self.points, self.action.astype(jnp.float32), scaled])
-        key = jax.random.wrap_key_data(network.key, impl="threefry2x32")
-        offsets = jax.random.bits(key, (self.batch_size + 1, 2), jnp.uint32)
+        key = jax.random.wrap_key_data(jnp.asarray(model.key), impl="threefry2x32")
+        offsets = jax.random.bits(key, ((self.batch_size or 0) + 1, 2), jnp.uint32)
+        schedule = optax.cosine_decay_schedule(self.learning_rate, self.steps)
 
-        def descend(step: Array, carry: tuple[Layers, Any]) -> tuple[Layers, Any]:
-            layers, moments = carry
-            batch = table if self.batch_size == len(table) else take(table, self._draw(offsets[1:], step))
-            updates, moments = _adam().update(jax.grad(_loss)(layers, batch), moments)
-            rate = self.learning_rate * (1 + jnp.cos(np.float32(np.pi) * step / self.steps)) / 2
-            return jax.tree.map(lambda part, update: part - rate * update, layers, updates), moments
+        def descend(step: Array, trained: _Trained) -> _Trained:
+            layers = trained.network.layers
+            batch = table if self.batch_size is None else take(table, self._draw(offsets[1:], step))
+            adam = optax.adam(schedule(step.astype(jnp.float32)))
+            updates, moments = adam.update(jax.grad(_loss)(layers, batch), trained.moments)
+            moved = dataclasses.replace(network, layers=optax.apply_updates(layers, updates))
+            return _Trained(moved, moments, trained.key)
 
-        layers, moments = lax.fori_loop(np.int32(0), self.steps, descend, (network.layers, network.moments))
-        network = dataclasses.replace(network, layers=layers, moments=moments, key=offsets[0])
-        return network, map_blocks(lambda points: network(points), _BLOCK_ROWS, self.onward)
+        model = lax.fori_loop(np.int32(0), np.int32(self.steps), descend, _Trained(network, model.moments, offsets[0]))
+        return model, map_blocks(lambda points: model.network(points), _BLOCK_ROWS, self.onward)
 
-    def _draw(self, offsets: Array, step: Array) -> Array:
-        """A batch of row numbers. One hash of (random offset, step) is much cheaper than a fresh Threefry draw."""
+    def function(self, model: _Trained) -> _Network:
+        return model.network
+
+    def _draw(self, offsets: Array, step: Array) -> Int[Array, " batch"]:
+        """Row numbers. One hash of (random offset, step) is much cheaper than a fresh Threefry draw."""
         bits = scramble(lax.bitcast_convert_type(offsets, jnp.uint64), step.astype(jnp.uint64)) >> np.uint64(32)
-        choices = len(self.points if self.pool is None else self.pool)
-        drawn = ((bits * np.uint64(choices)) >> np.uint64(32)).astype(jnp.int32)
-        return drawn if self.pool is None else take(self.pool, drawn)
-
-
-def _adam() -> Any:
-    import optax
-
-    return optax.scale_by_adam()
-
-
-def _loss(layers: Layers, batch: Array) -> Array:
-    q = _forward(layers, batch[:, :-2])
-    taken = batch[:, -2:-1] == jnp.arange(q.shape[1], dtype=jnp.float32)[None]
-    return jnp.square(jnp.where(taken, q - batch[:, -1:], 0)).sum() / len(batch)
+        return take(self.pool, ((bits * self.pool_size) >> np.uint64(32)).astype(jnp.int32))

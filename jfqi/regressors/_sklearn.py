@@ -6,13 +6,15 @@ from typing import Any
 
 import numpy as np
 
-from jfqi._base import Array, InputError, checks, record, static
-from jfqi._base.precision import is_concrete
+from jfqi._base import Array, ArrayLike, Float, InputError, checks
+from jfqi._fqi.custom import HostSolver
 from jfqi._fqi.fitter import Learner
-from jfqi._fqi.regression import RegressionFitter
+from jfqi._fqi.regression import Function, RegressionFitter
+from jfqi._model.counts import Counts
 from jfqi._model.data import Dataset
-from jfqi.regressors._density import distinct_rows
-from jfqi.regressors._features import Encoder, prepare
+from jfqi._model.policy import Policy
+from jfqi.regressors._density import distinct_points
+from jfqi.regressors._features import Encoded, Features
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -24,65 +26,41 @@ class Sklearn(Learner):
     Args:
         estimator: A scikit-learn regressor or pipeline. It is left as it is.
         features: As in `KNN`.
-        standardise: Whether each feature is first brought to mean 0 and variance 1.
+        standardise: Whether the features are first standardised, which appends a column for each that has outliers.
     """
 
     estimator: Any
-    features: Any = dataclasses.field(default=None, kw_only=True)
-    standardise: bool = dataclasses.field(default=True, kw_only=True)
+    _: dataclasses.KW_ONLY
+    features: Features = None
+    standardise: bool = True
 
-    def bind(self, data: Dataset, gamma: Array, policy: Any = None) -> RegressionFitter:
-        base, estimator = checks.optional_import("sklearn.base", "sklearn"), self.estimator
-        is_estimator = isinstance(estimator, base.BaseEstimator) and hasattr(estimator, "predict")
-        if not is_estimator or base.is_classifier(estimator):
-            raise InputError(f"estimator is {estimator!r}; it must be an instance of a scikit-learn regressor.")
-        gamma = checks.as_gamma(gamma)
-        rows, encoder = prepare(self.features, data, policy, scale=self.standardise)
+    def bind(self, data: Dataset | Counts, gamma: ArrayLike, policy: Policy | None = None) -> RegressionFitter:
+        base = checks.optional_import("sklearn.base", "sklearn")
+        if not (isinstance(self.estimator, base.BaseEstimator) and base.is_regressor(self.estimator)):
+            raise InputError(f"estimator is {self.estimator!r}; it must be an instance of a scikit-learn regressor.")
+        log = Encoded.of(data, policy, self.features, scale=self.standardise)
+        num_actions = log.backup.num_actions
         # Trees answer much faster when successive queries take the same branches.
-        onward, place = distinct_rows(encoder(rows.next_state))
-        clone = partial(base.clone, estimator)
-        solver = _SklearnSolver(encoder(data.state), data.action, onward, place, clone, rows.num_actions)
-        return RegressionFitter(solver, rows, gamma, partial(_SklearnQ, encoder=encoder), on_host=True)
+        onward, place = distinct_points(log.onward)
+        solver = HostSolver(_ByAction(self.estimator, num_actions), log.points, log.action, onward, place, num_actions)
+        return RegressionFitter.of(solver, log.backup, gamma, log.encoder)
 
 
-class _Models:
-    """One fitted estimator for each action; None for an action without rows."""
+@dataclasses.dataclass(frozen=True)
+class _ByAction:
+    estimator: Any
+    num_actions: int
 
-    def __init__(self, estimators: list[Any]) -> None:
-        self.estimators = estimators
+    def fit(self, states: Array, actions: Array, targets: Array) -> Function:
+        from sklearn.base import clone
 
-    def __call__(self, points: Array) -> Array:
-        q = np.zeros((len(points), len(self.estimators)))
-        for action, estimator in enumerate(self.estimators):
-            if estimator is not None:
-                q[:, action] = np.ravel(estimator.predict(points))
+        rows = {action: actions == action for action in np.flatnonzero(np.bincount(actions)).tolist()}
+        models = {action: clone(self.estimator).fit(states[own], targets[own]) for action, own in rows.items()}
+        return partial(self._predict, models)
+
+    def _predict(self, models: dict[int, Any], points: Array) -> Float[Array, "m A"]:
+        checks.require_concrete("scikit-learn predicts outside JAX", points)
+        q = np.zeros((len(points), self.num_actions))
+        for action, model in models.items():
+            q[:, action] = np.ravel(model.predict(points.copy()))
         return q
-
-
-@record
-class _SklearnQ:
-    models: _Models = static()
-    encoder: Encoder
-
-    def __call__(self, states: Array) -> Array:
-        if not is_concrete(states):
-            raise InputError("scikit-learn predicts outside JAX, so its states cannot be traced.")
-        return self.models(self.encoder(states))
-
-
-@record
-class _SklearnSolver:
-    points: Array
-    action: Array
-    onward: Array
-    place: Array
-    clone: Any = static()
-    num_actions: int = static()
-
-    def first(self) -> None:
-        return None
-
-    def fit(self, model: Any, targets: Array) -> tuple[_Models, Array]:
-        groups = (self.action == action for action in range(self.num_actions))
-        models = _Models([self.clone().fit(self.points[own], targets[own]) if own.any() else None for own in groups])
-        return models, models(self.onward)[self.place]

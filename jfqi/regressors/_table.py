@@ -1,25 +1,28 @@
 """One value for each pair: FQI is then value iteration on the counted model."""
 
 import dataclasses
-from typing import Any
+from typing import Self
 
+import jax
 import numpy as np
 
-from jfqi._base import Array, checks, record, static
-from jfqi._base.loops import segment_sum
+from jfqi._base import Array, ArrayLike, Flag, Float, Int, checks, record, static
+from jfqi._base.loops import bucket, loop, pad_rows, segment_max, spoil
 from jfqi._base.precision import is_concrete, namespace
+from jfqi._base.types import PairMask, QTable
 from jfqi._fqi.fitter import Fitter, Learner, Rules
-from jfqi._fqi.functions import QFunction, first_table
+from jfqi._fqi.functions import QFunction, QLike, first_table
 from jfqi._fqi.loop import RELATIVE_TOLERANCE
-from jfqi._fqi.result import Fit
-from jfqi._model.bellman import Bellman
+from jfqi._model.bellman import Bellman, all_finite, on_allowed
 from jfqi._model.counts import Counts, count, table_shape
 from jfqi._model.data import Dataset
 from jfqi._model.mdp import MDP
 from jfqi._model.planning import evaluate, solve
-from jfqi._model.policy import TablePolicy, shares_on
+from jfqi._model.policy import Policy, shares_on
+from jfqi._model.ranges import lowest_return
 
 _LARGE = 2**18
+_LONGEST_CYCLE = 64
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,7 +37,8 @@ class Table(Learner):
 
     Args:
         floor: By default the lowest possible value, min(r, r / (1 − γ)), where r is the least mean reward of
-            any (s, a, s′). At γ = 1 with a negative reward there is none, and a log that needs it is refused.
+            any (s, a, s′) in the state's connected part of the log. At γ = 1 with a negative r there is none,
+            and a log that needs it is refused.
 
     >>> import jfqi
     >>> log = jfqi.Dataset(state=[0, 1], action=[1, 0], reward=[-1.0, 2.0], next_state=[1, 1], done=[0, 1])
@@ -44,102 +48,164 @@ class Table(Learner):
 
     floor: float | None = None
 
-    def bind(self, data: Dataset | Counts, gamma: Array, policy: Any = None) -> "TableFitter":
-        counts = count(data, _shape_with_policy(data, policy))
-        mdp = counts.as_mdp(gamma)
-        shares = None if policy is None else shares_on(mdp, policy)
-        xp = namespace(mdp, shares)
-        tried = counts.visits > 0
-        guessed = ~tried.any(1, keepdims=True) & mdp.allowed if shares is None else ~tried & (shares > 0)
-        # In the counted model an untried pair ends at once, so its value is what it pays.
-        mean_reward = xp.where(guessed, self._floor(mdp, guessed), mdp.mean_reward)
-        mdp = dataclasses.replace(mdp, mean_reward=mean_reward, allowed=tried | guessed)
+    def bind(self, data: Dataset | Counts, gamma: ArrayLike, policy: Policy | None = None) -> "TableFitter":
+        counts = count(data) if policy is None else _count_beside(policy, data)
+        counted = CountedModel.of(counts, gamma, self.floor, policy)
         # A contraction has no cycles to look for.
-        memory = 1 if is_concrete(mdp.gamma) and mdp.gamma < 1 else 64
-        return TableFitter(Bellman.of(mdp, shares=shares), guessed, shares, mdp, memory)
-
-    def _floor(self, mdp: MDP, guessed: Array) -> Array:
-        if self.floor is not None:
-            floor = checks.as_numbers("floor", self.floor, np.float64)
-            checks.require_shape("floor", floor, (), "one number")
-            checks.require_finite("floor", floor)
-            return floor
-        outcomes, gamma, xp = mdp.outcomes, mdp.gamma, namespace(mdp, guessed)
-        least = xp.where(outcomes.probability > 0, outcomes.reward, np.inf).min()
-        with np.errstate(over="ignore"):
-            floor = xp.minimum(least, least / xp.where(gamma < 1, 1 - gamma, 1))
-        if is_concrete(gamma) and gamma < 1:
-            return floor
-        reached = segment_sum(xp.where(outcomes.done, 0, outcomes.probability), outcomes.next_state, len(guessed)) > 0
-        valid = checks.require(
-            ~(guessed.any(1) & (reached | (mdp.start > 0)) & (gamma == 1) & (least < 0)),
-            lambda state: (
-                f"The value of state {state} needs an action that the log never takes there, and at gamma 1 with "
-                "negative rewards no value is the lowest. Mark the endings as done, use gamma below 1, or "
-                "give a value with Table(floor=...)."
-            ),
-        )
-        return xp.where(valid, floor, np.nan)
+        contracts = is_concrete(counted.mdp.gamma) and counted.mdp.gamma < 1
+        return TableFitter(counted.padded_backup(), counted, 1 if contracts else _LONGEST_CYCLE)
 
 
-def _shape_with_policy(data: Any, policy: Any) -> tuple[int, int] | None:
-    """Held-out rows may lack the last states and actions of the policy that they score."""
-    if policy is None or not isinstance(data, Dataset) or data.allowed is not None or not is_concrete(data, policy):
-        return None
+def _count_beside(policy: Policy, data: Dataset | Counts) -> Counts:
+    """Held-out rows may lack some of the actions, and the last state ids, of the policy that they score."""
     states, actions = table_shape(data)
-    table = policy.policy if isinstance(policy, Fit) else policy.table if isinstance(policy, TablePolicy) else ()
-    states = max(states, len(table))
+    own = policy.labels or data.labels
+    if data.labels.actions:
+        labels = dataclasses.replace(data.labels, actions=data.labels.actions.union(own.actions))
+        return count(data.in_ids_of(labels, (states, len(labels.actions)), "The log"))
+    if data.allowed is not None or not is_concrete(data, policy) or own != data.labels:
+        return count(data)
+    states = max(states, policy.num_states)
     chosen = policy.choose(np.arange(states, dtype=np.int32))
-    return states, max(actions, chosen.shape[1] if chosen.ndim == 2 else int(checks.as_ids("policy", chosen).max()) + 1)
+    played = chosen.shape[1] if chosen.ndim == 2 else int(checks.as_ids("policy", chosen).max()) + 1
+    return count(data, (states, max(actions, played)))
 
 
 @record
-class TableFitter(Fitter):
-    """An iterate is a table, with 0 on the pairs that are not allowed.
+class CountedModel:
+    """A counted model in which only tried and `guessed` pairs are allowed.
 
     Attributes:
-        bellman: Of the counted model, in which only tried and `guessed` pairs are allowed.
-        guessed: The untried pairs whose value is needed, `[S, A]`.
-        shares: The policy that is evaluated, `[S, A]`, or None.
-        mdp: That model.
+        guessed: The untried pairs whose value is needed. Each pays the floor, and ends.
+        shares: The policy that is evaluated, if any.
     """
 
-    bellman: Bellman
-    guessed: Array
-    shares: Array
-    mdp: Any
+    mdp: MDP
+    guessed: PairMask
+    shares: QTable | None
+
+    @classmethod
+    def of(cls, counts: Counts, gamma: ArrayLike, floor: ArrayLike | None, policy: Policy | None = None) -> Self:
+        mdp = counts.as_mdp(gamma)
+        tried = counts.visits > 0
+        shares = None if policy is None else shares_on(mdp, policy)
+        guessed = ~tried.any(1, keepdims=True) & mdp.allowed if shares is None else ~tried & (shares > 0)
+        if floor is None:
+            floor = _lowest_values(mdp, guessed)[:, None]
+        else:
+            floor = checks.as_numbers("floor", floor, np.float64)
+            checks.require_shape("floor", floor, (), "one number")
+            checks.require_finite("floor", floor)
+        mean_reward = namespace(mdp, guessed, floor).where(guessed, floor, mdp.mean_reward)
+        return cls(dataclasses.replace(mdp, mean_reward=mean_reward, allowed=tried | guessed), guessed, shares)
+
+    @property
+    def valid(self) -> Flag:
+        return self.mdp.valid & all_finite(self.mdp.mean_reward, self.mdp.allowed)
+
+    def first(self, init: QLike | None) -> QTable:
+        table = first_table(init, self.mdp.allowed, self.mdp.labels)
+        return namespace(table, self).where(self.guessed, self.mdp.mean_reward, table)
+
+    def padded_backup(self) -> Bellman:
+        """Unless the model is large, terminal states are added, so that models of similar size share a compilation."""
+        mdp = self.mdp
+        states = bucket(mdp.num_states)
+        if states == mdp.num_states or len(mdp.outcomes.pair) >= _LARGE:
+            return Bellman.of(mdp, shares=self.shares)
+        shape = (states, mdp.num_actions)
+        outcomes = mdp.outcomes.cached(shape, lambda: dataclasses.replace(mdp.outcomes, shape=shape))
+        tables = (mdp.mean_reward, mdp.allowed, mdp.start, self.shares)
+        mean_reward, allowed, start, shares = jax.tree.map(lambda table: pad_rows(table, states, 0), tables)
+        return Bellman.of(MDP(outcomes, mean_reward, allowed, start, mdp.gamma), shares=shares)
+
+
+def _lowest_values(mdp: MDP, guessed: PairMask) -> Float[Array, " S"]:
+    """The lowest return that the rewards in each state's part of the log allow; in no part, those of the whole."""
+    if is_concrete(guessed) and not guessed.any():
+        return np.zeros(mdp.num_states)
+    outcomes = mdp.outcomes
+    xp = namespace(outcomes)
+    state = outcomes.pair // mdp.num_actions
+    seen = outcomes.probability > 0
+    part = _connected_parts(state, xp.where(seen & ~outcomes.done, outcomes.next_state, state), mdp.num_states)
+    rewards = xp.where(seen, outcomes.reward, np.inf)
+    least = xp.full(len(part), np.inf)
+    if xp is np:
+        np.minimum.at(least, part[state], rewards)
+    else:
+        least = least.at[part[state]].min(rewards)
+    is_logged = least[part] < np.inf
+    least = xp.where(is_logged, least[part], rewards.min())
+    is_bounded = (mdp.gamma != 1) | (least >= 0)
+    valid = checks.require(
+        is_bounded | ~(is_logged & guessed.any(1)),
+        lambda state: (
+            f"The value of state {mdp.labels.states[state]} needs an action that the log never takes there, and at "
+            "gamma 1 with negative rewards no value is the lowest. Mark the endings as done, use gamma below 1, or "
+            "give a value with Table(floor=...)."
+        ),
+    )
+    return spoil(valid, namespace(mdp).where(is_bounded, lowest_return(least, least, mdp.gamma), least))
+
+
+def _connected_parts(source: Int[Array, " K"], target: Int[Array, " K"], states: int) -> Int[Array, " S"]:
+    """For each state, the highest that moves join it to, in either direction. Unlike SciPy's, this can be traced."""
+    xp = namespace(source, target)
+
+    def join(part: Array) -> Array:
+        low = xp.minimum(part[source], part[target])
+        high = xp.maximum(part[source], part[target])
+        part = xp.maximum(part, segment_max(high, low, states))
+        return part[part]
+
+    return loop(lambda part: (part[source] != part[target]).any(), join, join(xp.arange(states, dtype=np.int32)))
+
+
+@record
+class TableFitter(Fitter[QTable]):
+    """An iterate is a table with as many rows as `backup`, and 0 on the pairs that are not allowed."""
+
+    backup: Bellman
+    _counted: CountedModel | None
     memory: int = static()
 
     @property
+    def counted(self) -> CountedModel:
+        assert self._counted is not None
+        return self._counted
+
+    @property
     def rules(self) -> Rules:
-        valid = (self.bellman.gamma >= 0) & (abs(self.bellman.mean_reward) < np.inf).all()
-        return Rules(valid, self.bellman.gamma, self.memory)
+        valid = (self.backup.gamma >= 0) & all_finite(self.backup.mean_reward, self.backup.allowed)
+        return Rules(valid, self.backup.gamma, self.memory)
 
-    def start(self, init: Any) -> Array:
-        table = first_table(init, self.bellman.allowed, self.mdp.labels)
-        xp = namespace(table, self.bellman)
-        return xp.where(self.guessed, self.bellman.mean_reward, xp.where(self.bellman.allowed, table, 0))
+    def start(self, init: QLike | None) -> QTable:
+        return pad_rows(self.counted.first(init), len(self.backup.allowed), 0)
 
-    def shortcut(self, first: Array, iterations: int, tolerance: Array) -> Array:
+    def shortcut(self, first: QTable, iterations: int, tolerance: Array | None) -> QTable:
         """The fixed point by policy iteration, if the table is large and the run is sure to reach it; else f₀."""
-        mdp, gamma = self.mdp, self.bellman.gamma
-        if not is_concrete(self, first, tolerance) or len(mdp.outcomes.pair) < _LARGE or gamma == 1:
+        mdp = self.counted.mdp
+        if not is_concrete(self, first, tolerance) or len(mdp.outcomes.pair) < _LARGE or mdp.gamma == 1:
             return first
-        reward_size = abs(mdp.mean_reward).max()
-        tolerance = RELATIVE_TOLERANCE * reward_size if tolerance is None else tolerance
-        if not gamma**iterations * (abs(first).max() + reward_size / (1 - gamma)) < tolerance:
+        sizes = np.abs(mdp.mean_reward)
+        distance = np.abs(first).max() + sizes.max() / (1 - mdp.gamma)
+        # The smallest values must have settled too.
+        default = RELATIVE_TOLERANCE * sizes.min(where=sizes > 0, initial=sizes.max())
+        if not mdp.gamma**iterations * distance < (default if tolerance is None else tolerance):
             return first
-        q = solve(mdp).q if self.shares is None else evaluate(mdp, self.shares).q
-        return np.where(mdp.allowed, q, 0)
+        shares = self.counted.shares
+        return on_allowed(np.asarray(solve(mdp).q if shares is None else evaluate(mdp, shares).q), mdp.allowed)
 
     def for_loop(self) -> "TableFitter":
-        return dataclasses.replace(self, mdp=None)
+        return dataclasses.replace(self, _counted=None)
 
-    def step(self, table: Array) -> Array:
-        return self.bellman(table)
+    def step(self, iterate: QTable) -> QTable:
+        return self.backup(iterate)
 
-    def watch(self, table: Array) -> Array:
-        return table
+    def watch(self, iterate: QTable) -> QTable:
+        return iterate
 
-    def finish(self, table: Array) -> QFunction:
-        return QFunction.of_table(table, self.bellman.allowed, self.mdp.labels)
+    def finish(self, iterate: QTable) -> QFunction:
+        mdp = self.counted.mdp
+        return QFunction.of_table(iterate[: mdp.num_states], mdp.allowed, mdp.labels)
