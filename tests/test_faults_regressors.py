@@ -314,6 +314,14 @@ def test_sklearn_says_what_is_a_regressor():
 # JAX's habits
 
 
+@pytest.mark.parametrize("name", ["linear", "tiles", "radial"])
+def test_a_fit_with_outliers_predicts_the_same_under_a_trace(name):
+    log = walk()
+    log.state[7] = log.next_state[6] = 999
+    fit = jfqi.fqi(REGRESSORS[name], log, 0.5, 3)
+    np.testing.assert_allclose(jax.jit(fit.predict)(log.state[:9]), fit.predict(log.state[:9]), atol=1e-5)
+
+
 @EVERY
 def test_a_regressor_makes_no_nan(regressor):
     with jax.debug_nans(True):
@@ -325,8 +333,8 @@ def test_the_table_and_the_online_methods_make_no_nan():
     with jax.debug_nans(True):
         for method in METHODS.values():
             assert not np.isnan(method(log)).any()
-        replay = jax.vmap(lambda key: jfqi.q_learning(log, 0.9, key=key, history=7).history)
-        assert not np.isnan(replay(jax.random.split(jax.random.key(0), 2))).any()
+        assert not np.isnan(jfqi.q_learning(log, 0.9, key=jax.random.key(0), history=7).history).any()
+        assert not np.isnan(jax.vmap(lambda step: jfqi.td0(log, 0.9, step=step).v)(np.float32([0.5, 1]))).any()
 
 
 @contextlib.contextmanager

@@ -12,7 +12,21 @@ from sklearn.neighbors import KNeighborsRegressor
 
 import jfqi
 from jfqi import Dataset
-from jfqi.regressors import KNN, MLP, Kernel, Linear, Radial, Sklearn, Table, Tiles, contraction
+from jfqi.regressors import (
+    KNN,
+    MLP,
+    Kernel,
+    Learner,
+    Linear,
+    Radial,
+    RegressionFitter,
+    RowBackup,
+    Sklearn,
+    Solver,
+    Table,
+    Tiles,
+    contraction,
+)
 from tests import oracles
 from tests.instances import random_mdp
 
@@ -189,6 +203,32 @@ def test_the_networks_seed_decides_its_run():
     first, again, other = (jfqi.fqi(dataclasses.replace(SMALL_MLP, seed=s), LOG, 0.5, 2) for s in (0, 0, 1))
     assert (first.values(PROBES) == again.values(PROBES)).all() and (first.values(PROBES) != other.values(PROBES)).all()
     np.testing.assert_array_equal(jax.jit(first.act)(PROBES), first.act(PROBES))
+
+
+class Shrunk(Learner, Solver):
+    """Half the mean target, for one action."""
+
+    def bind(self, data, gamma, policy=None):
+        return RegressionFitter.of(self, RowBackup.of(data, policy), gamma)
+
+    def first(self):
+        return 0
+
+    def fit(self, model, targets):
+        return targets.mean() / 2, np.full((len(targets), 1), targets.mean() / 2)
+
+    def function(self, model):
+        return lambda states: np.full((len(states), 1), model)
+
+    def gain(self, backup):
+        return 0.5
+
+
+def test_a_learner_from_outside_has_all_that_the_built_in_ones_have():
+    log = Dataset(np.zeros((9, 1)), [0] * 9, np.arange(9), np.zeros((9, 1)))
+    fit = jfqi.fqi(Shrunk(), log, 0.8, 100)
+    assert fit.status == "converged" and fit.values([[0.0]]) == pytest.approx(2 / 0.6)
+    assert jfqi.fqi(Shrunk(), log, 0.8, 100, init=fit).steps == 1 and contraction(Shrunk(), log, 0.8) == 0.4
 
 
 class Misshapen:

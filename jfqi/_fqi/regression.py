@@ -55,11 +55,11 @@ class Solver(ABC, Generic[Model]):
     def function(self, model: Model) -> Function:
         """The model as a function from m states, or from what the fitter's encoder makes of them, to `[m, A]`."""
 
-    def for_loop(self) -> Self:
-        """A copy with only what `fit` needs, so that more logs share a compilation."""
+    def for_loop(self, backup: "RowBackup") -> Self:
+        """The copy whose `fit` is compiled: without what only the other methods need."""
         return self
 
-    def gain(self) -> float:
+    def gain(self, backup: "RowBackup") -> float:
         """A bound on how much a fit can magnify a change of the targets, in sup norm."""
         return np.inf
 
@@ -216,7 +216,7 @@ class RegressionFitter(Fitter[_Iterate]):
     def of(cls, solver: Solver, backup: RowBackup, gamma: ArrayLike, encoder: Chain | None = None) -> Self:
         """The `encoder` turns states into what the solver's functions read."""
         gamma = checks.as_gamma(gamma)
-        gain = solver.gain() if solver.gain_cost() <= _CHEAP else np.inf
+        gain = solver.gain(backup) if solver.gain_cost() <= _CHEAP else np.inf
         factor = gamma * gain if gain < np.inf else np.float64(np.inf)
         return cls(solver, backup, gamma, factor, encoder or Chain())
 
@@ -231,14 +231,13 @@ class RegressionFitter(Fitter[_Iterate]):
     def contraction(self) -> float:
         mend = "Run fqi, which reports divergence, or use an averager."
         checks.require_at_most("The check's number of operations", self.solver.gain_cost(), MAX_GAIN_COST, mend)
-        if self.solver.gain_cost() <= _CHEAP:
-            return float(self.factor)
-        return float(self.gamma * self.solver.gain())
+        return float(self.factor if self.solver.gain_cost() <= _CHEAP else self.gamma * self.solver.gain(self.backup))
 
     def for_loop(self) -> "RegressionFitter":
         if not self.is_traceable:
             return self
-        return dataclasses.replace(self, solver=self.solver.for_loop(), backup=self.backup.for_loop(), encoder=Chain())
+        solver = self.solver.for_loop(self.backup)
+        return dataclasses.replace(self, solver=solver, backup=self.backup.for_loop(), encoder=Chain())
 
     def start(self, init: QLike | None) -> _Iterate:
         backup = self.backup

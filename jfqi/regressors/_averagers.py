@@ -15,7 +15,7 @@ from jfqi._base.loops import bucket, pad_rows, segment_sum, take
 from jfqi._base.operators import SLAB, Sparse
 from jfqi._base.precision import namespace
 from jfqi._fqi.fitter import Fitter, Learner
-from jfqi._fqi.regression import RegressionFitter, Solver, as_rows
+from jfqi._fqi.regression import RegressionFitter, RowBackup, Solver, as_rows
 from jfqi._model.counts import Counts
 from jfqi._model.data import Dataset
 from jfqi._model.policy import Policy
@@ -211,8 +211,8 @@ class _Averaging(Solver[Array]):
         assert self.smoother is not None
         return _Average(model, self.smoother)
 
-    def for_loop(self) -> Self:
+    def for_loop(self, backup: RowBackup) -> Self:
         return dataclasses.replace(self, smoother=None)
 
-    def gain(self) -> float:
+    def gain(self, backup: RowBackup) -> float:
         return 1.0

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -58,9 +58,7 @@ class Tiles:
         # Odd multiples keep the shifts off the diagonal.
         shift = np.outer(np.arange(tilings), 2 * np.arange(len(varying)) + 1) % tilings / tilings
         stride = strides[:-1].astype(np.int32)
-        return TileCode(
-            varying, columns.min(1), np.ptp(columns, axis=1), fenced, shift, stride, tiles, int(strides[-1])
-        )
+        return TileCode(varying, columns.min(1), np.ptp(columns, 1), fenced, shift, stride, tiles, int(strides[-1]))
 
 
 @record
@@ -81,7 +79,7 @@ class TileCode:
         """The one feature of each tiling that is 1."""
         xp = namespace(self, states)
         index = xp.tile(np.arange(len(self.shift), dtype=np.int32)[:, None] * self.cells, (1, len(states)))
-        for axis, column in enumerate(states.T[self.varying]):
+        for axis, column in enumerate(xp.asarray(states).T[self.varying]):
             below, above = self.fenced[:, axis]
             unit = (column - self.low[axis]) / self.span[axis]
             cell = (xp.clip(unit, 0, 1)[None] * (self.tiles - 1) + self.shift[:, axis, None]).astype(np.int32)
@@ -89,6 +87,14 @@ class TileCode:
             cell = xp.where((above & (unit > 2))[None], self.tiles + below.astype(np.int32), cell)
             index += cell * self.stride[axis]
         return index.T
+
+    def sparse(self, states: Array) -> Any:
+        """The features as a SciPy array."""
+        from scipy.sparse import csr_array
+
+        active = self.active(states).ravel()
+        starts = np.arange(0, len(active) + 1, len(self.shift))
+        return csr_array((np.ones(len(active)), active, starts), shape=(len(states), len(self.shift) * self.cells))
 
     def __call__(self, states: Array) -> Float[Array, "m width"]:
         require_size(len(states), len(self.shift) * self.cells)

@@ -1,29 +1,34 @@
 """Least squares on fixed features, factorised once."""
 
 import dataclasses
-from typing import Self
+from typing import Any, Self, TypeAlias
 
-import chex
 import jax.numpy as jnp
 import numpy as np
+from jax.tree_util import Partial
 
-from jfqi._base import EPS, Array, ArrayLike, Float, InputError, Int, checks, record, static
+from jfqi._base import EPS, Array, ArrayLike, Float, InputError, Int, checks, record
 from jfqi._base.operators import Dense, Operator
 from jfqi._base.packing import Entries, Use, pack
 from jfqi._base.precision import in_float64, namespace
 from jfqi._fqi.custom import Regressor
 from jfqi._fqi.fitter import Learner
-from jfqi._fqi.regression import Function, RegressionFitter, RowBackup, Solver, as_rows
+from jfqi._fqi.regression import Chain, Function, RegressionFitter, RowBackup, Solver, as_rows
 from jfqi._model.counts import Counts
 from jfqi._model.data import Dataset
 from jfqi._model.policy import Policy
-from jfqi.regressors._features import Features, TileCode, feature_map, product
-from jfqi.regressors._least_squares import Factors, Matrix
+from jfqi.regressors._features import Features, TileCode, feature_map, product, require_size
 from jfqi.regressors._scaling import Scaled
+
+# A NumPy array or a SciPy sparse one; in the loop, an `Operator`.
+Matrix: TypeAlias = Any
 
 # An untried action loses a tie by this share of the least target, and by the rounding of the largest.
 _MARGIN = EPS**0.5
 _ROUNDING = 2**10 * EPS
+_BLOCK = 2**21
+# Up to this many weights, all eigenvalues of a step are found; above, only the largest.
+_ALL_EIGENVALUES = 512
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -52,17 +57,19 @@ class Linear(Learner):
         ridge = checks.as_scalar("ridge", self.ridge, 0)
         data = as_rows(data)
         backup = RowBackup.of(data, policy, generalises=self.features is not None)
-        basis = _Basis(feature_map(self.features, data, len(backup.tried)), None, backup.num_actions)
+        phi = feature_map(self.features, data, len(backup.tried))
+        both = (data.state, backup.next_state)
+        if isinstance(phi, TileCode):
+            design, onward = map(phi.sparse, both)
+            phi = Partial(TileCode.active, phi)
+        else:
+            design, onward = map(phi, both)
         if self.features is None and data.has_features:
-            scaled = Scaled.to(basis.dense(data.state), basis.dense(backup.next_state))
-            basis = dataclasses.replace(basis, scaled=scaled)
-        factors = Factors.of(basis.design(data.state), basis.design(backup.next_state), data.action, backup, ridge)
-        width = len(factors.free)
-        gather = _padded(factors.gather, (width, backup.padded_size))
-        onward = _padded(factors.onward, (backup.padded_size * backup.num_actions // len(factors.inverse), width))
-        group = backup.pad(factors.group, -1)
-        solver = _LeastSquares(gather, onward, factors.inverse, factors.free, group, basis, factors)
-        return RegressionFitter.of(solver, backup, gamma)
+            scaled = Chain((Scaled.to(design, onward), Partial(_with_constant)))
+            design, onward = map(scaled, (design, onward))
+            phi = Chain((phi, scaled))
+        solver = _LeastSquares.of(design, onward, data.action, backup.num_actions, ridge)
+        return RegressionFitter.of(solver, backup, gamma, Chain((phi,)))
 
 
 @in_float64
@@ -81,66 +88,76 @@ def contraction(regressor: Learner | Regressor, data: Dataset | Counts, gamma: A
     return regressor.bind(data, gamma).contraction() if isinstance(regressor, Learner) else np.inf
 
 
-@record
-class _Basis:
-    """φ: the user's features as they are, or the `scaled` states and a constant."""
-
-    features: Function
-    scaled: Scaled | None
-    num_actions: int = static()
-
-    def dense(self, states: Array) -> Float[Array, "_ d"]:
-        """A row for each state, or for each state and action."""
-        points = self.features(states)
-        if self.scaled is not None:
-            return namespace(points).pad(self.scaled(points), ((0, 0), (0, 1)), constant_values=1)
-        if points.ndim == 3 and points.shape[1] < self.num_actions:
-            raise InputError(f"The features have shape {points.shape}, but the log has {self.num_actions} actions.")
-        return points if points.ndim == 2 else points[:, : self.num_actions].reshape(-1, points.shape[2])
-
-    def design(self, states: Array) -> Matrix:
-        """The same, but sparse for tiles."""
-        if not isinstance(self.features, TileCode):
-            return self.dense(states)
-        from scipy.sparse import csr_array
-
-        active = self.features.active(states)
-        rows, tilings = active.shape
-        starts = np.arange(rows + 1) * tilings
-        return csr_array((np.ones(active.size), active.ravel(), starts), shape=(rows, tilings * self.features.cells))
+def _with_constant(points: Array) -> Array:
+    return namespace(points).pad(points, ((0, 0), (0, 1)), constant_values=1)
 
 
-@record
-class _LinearQ:
-    weights: Float[Array, "d groups"]
-    basis: _Basis
-
-    def __call__(self, states: Array) -> Float[Array, "m A"]:
-        if isinstance(self.basis.features, TileCode):
-            active = self.basis.features.active(states)
-            return namespace(active, self.weights).asarray(self.weights)[active].sum(1)
-        return product(self.basis.dense(states), self.weights).reshape(len(states), -1)
+def _values(weights: Float[Array, "d groups"], actions: Int[Array, " A"], points: Array) -> Float[Array, "m A"]:
+    """`points` are features of states or of pairs, or the numbers of the tiles that are active."""
+    if points.dtype.kind == "i":
+        return namespace(points, weights).asarray(weights)[points].sum(1)
+    return product(points, weights).reshape(len(points), -1)[:, : len(actions)]
 
 
 @record
 class _LeastSquares(Solver[Array]):
-    """`Factors` in the form that compiled code takes. A model is the weights. The padding's group is -1."""
+    """w_g = inverse_g · gather · (the targets, with 0 on other groups' rows) + the least target × free_g.
 
-    gather: Operator
-    onward: Operator
+    A group is the rows that share weights: those of one action, or with features of pairs all of them.
+
+    Attributes:
+        gather: `[d, n]`. For dense features it holds each group's left singular vectors; for sparse, Φᵀ.
+        onward: φ at the next states, `[n, d]` or `[n·A, d]`.
+        free: The part of the constant function's weights that each group's rows leave open.
+    """
+
+    gather: Matrix
+    onward: Matrix
     inverse: Float[Array, "groups d d"]
     free: Float[Array, "d groups"]
     group: Int[Array, " n"]
-    basis: _Basis | None
-    factors: Factors | None = static()
+    actions: Int[Array, " A"]
 
     is_traceable = True
+
+    @classmethod
+    def of(cls, design: Matrix, onward: Matrix, action: Int[Array, " n"], num_actions: int, ridge: float) -> Self:
+        """`design` and `onward` are φ at the states and at the next states."""
+        width = design.shape[-1]
+        group = action
+        groups = num_actions
+        if design.ndim == 3:
+            if design.shape[1] < num_actions:
+                raise InputError(f"The features cover {design.shape[1]} actions, but the log has {num_actions}.")
+            design = design[np.arange(len(action)), action]
+            onward = onward[:, :num_actions].reshape(-1, width)
+            group = 0 * action
+            groups = 1
+        is_dense = isinstance(design, np.ndarray)
+        require_size(max(groups * width, onward.shape[0] * is_dense), width)
+        inverse = np.zeros((groups, width, width))
+        gather = np.zeros((width, len(group))) if is_dense else design.T
+        free = np.zeros((width, groups))
+        constant = None
+        for index in np.flatnonzero(np.bincount(group)):
+            own = np.flatnonzero(group == index)
+            features = design[own]
+            if is_dense:
+                left, right = _pseudo_inverse(features, ridge)
+                rank = len(left)
+                gather[:rank, own] = left
+                inverse[index, :, :rank] = right
+            else:
+                inverse[index], rank = _symmetric_inverse((features.T @ features).toarray() + ridge * np.eye(width))
+            if rank < width or ridge > 0:
+                constant = _constant_weights(design, onward) if constant is None else constant
+                free[:, index] = constant - inverse[index] @ (gather[:, own] @ (features @ constant))
+        return cls(gather, onward, inverse, free, group, np.arange(num_actions))
 
     def first(self) -> Array:
         return np.zeros(self.free.shape)
 
     def fit(self, model: Array, targets: Array) -> tuple[Array, Array]:
-        chex.assert_equal_shape([targets, self.group])
         own = self.group[:, None] == jnp.arange(len(self.inverse))[None]
         gathered = self.gather.times(jnp.where(own, targets[:, None], 0))
         least = jnp.where(self.group >= 0, targets, jnp.inf).min()
@@ -149,21 +166,79 @@ class _LeastSquares(Solver[Array]):
         values = self.onward.times(weights).reshape(len(targets), -1)
         return weights - jnp.where(margin > 0, margin, _MARGIN) * self.free, values
 
-    def function(self, model: Array) -> _LinearQ:
-        assert self.basis is not None
-        return _LinearQ(model, self.basis)
+    def function(self, model: Array) -> Function:
+        return Partial(_values, model, self.actions)
 
-    def for_loop(self) -> Self:
-        return dataclasses.replace(self, basis=None, factors=None)
-
-    def gain(self) -> float:
-        return np.inf if self.factors is None else self.factors.gain()
+    def for_loop(self, backup: RowBackup) -> Self:
+        gather = _padded(self.gather, (len(self.free), backup.padded_size))
+        onward = _padded(self.onward, (backup.padded_size * backup.num_actions // len(self.inverse), len(self.free)))
+        return dataclasses.replace(self, gather=gather, onward=onward, group=backup.pad(self.group, -1))
 
     def gain_cost(self) -> int:
-        return 0 if self.factors is None else self.factors.onward.shape[0] * len(self.factors.group) * len(self.free)
+        return self.onward.shape[0] * len(self.group) * len(self.free)
 
-    def radius(self, slopes: Array, targets: Array) -> float | None:
-        return None if self.factors is None else self.factors.radius(slopes, targets)
+    def gain(self, backup: RowBackup) -> float:
+        """The most absolute weight that any value at a next state puts on the targets that can change."""
+        playable = backup.playable.reshape(-1, len(self.inverse))
+        gain = 0.0
+        for index in np.flatnonzero(np.bincount(self.group)):
+            own = np.flatnonzero((self.group == index) & ~backup.done)
+            onto_targets = self.inverse[index] @ self.gather[:, own]
+            at = np.flatnonzero(playable[:, index])
+            for block in np.array_split(at, len(at) * len(own) // _BLOCK + 1):
+                onward = self.onward[block]
+                sums = abs(onward @ onto_targets).sum(1) + abs(onward @ self.free[:, index])
+                gain = max(gain, sums.max(initial=0))
+        return gain
+
+    def radius(self, slopes: Float[Array, "n A"], targets: Float[Array, " n"]) -> float:
+        """The spectral radius of an undiscounted step, while the next actions and the least target stay put."""
+        from scipy.sparse.linalg import LinearOperator, eigs
+
+        own = self.group[:, None] == np.arange(len(self.inverse))
+        lowest = targets.argmin()
+        size = self.free.size
+
+        def step(weights: np.ndarray) -> np.ndarray:
+            moved = ((self.onward @ weights.reshape(self.free.shape)).reshape(slopes.shape) * slopes).sum(1)
+            gathered = self.gather @ (own * moved[:, None])
+            return (np.einsum("gde,eg->dg", self.inverse, gathered) + moved[lowest] * self.free).ravel()
+
+        if size <= _ALL_EIGENVALUES:
+            return abs(np.linalg.eigvals(np.stack([step(unit) for unit in np.eye(size)]))).max()
+        first = np.random.default_rng(0).normal(size=size)
+        operator = LinearOperator((size, size), step, dtype=np.float64)
+        return abs(eigs(operator, 1, v0=first, tol=EPS**0.5, return_eigenvectors=False)).max()
+
+
+def _column_sizes(features: np.ndarray) -> Float[np.ndarray, " d"]:
+    sizes = abs(features).max(0)
+    return np.where(sizes > 0, sizes, 1)
+
+
+def _pseudo_inverse(features: np.ndarray, ridge: float) -> tuple[np.ndarray, np.ndarray]:
+    """Factors `[rank, n]` and `[d, rank]`. The normal equations would square the condition number."""
+    # The rank must not depend on the features' units. A ridge does, by its definition.
+    sizes = np.ones(features.shape[1]) if ridge else _column_sizes(features)
+    left, singular, right = np.linalg.svd(features / sizes, full_matrices=False)
+    kept = singular > singular[0] * max(features.shape) * EPS
+    return left[:, kept].T, right[kept].T * (singular[kept] / (singular[kept] ** 2 + ridge)) / sizes[:, None]
+
+
+def _symmetric_inverse(gram: np.ndarray) -> tuple[np.ndarray, int]:
+    values, vectors = np.linalg.eigh(gram)
+    kept = values > values[-1] * len(gram) * EPS
+    return vectors[:, kept] / values[kept] @ vectors[:, kept].T, int(kept.sum())
+
+
+def _constant_weights(design: Matrix, onward: Matrix) -> Float[np.ndarray, " d"]:
+    """The weights that come nearest to the function 1, on the states and the next states."""
+    if not isinstance(design, np.ndarray):
+        # Each tiling has one active tile.
+        return np.full(design.shape[1], design.shape[0] / design.nnz)
+    both = np.concatenate([design, onward])
+    sizes = _column_sizes(both)
+    return np.linalg.lstsq(both / sizes, np.ones(len(both)))[0] / sizes
 
 
 def _padded(matrix: Matrix, shape: tuple[int, int]) -> Operator:

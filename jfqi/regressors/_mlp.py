@@ -2,7 +2,7 @@
 
 import dataclasses
 from itertools import pairwise
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -116,11 +116,13 @@ def _loss(layers: Layers, batch: Array) -> Array:
 
 @record
 class _Network:
-    """q = centre + spread × the layers' output."""
+    """q = centre + spread × the layers' output. `moments` is Adam's state, and `key` draws the next batches."""
 
     layers: Layers
     centre: Scalar
     spread: Scalar
+    moments: Any
+    key: Array
 
     def __call__(self, points: Array) -> Float[Array, "m A"]:
         return self.centre + self.spread * _forward(self.layers, points.astype(np.float32)).astype(np.float64)
@@ -136,19 +138,11 @@ class _Network:
         last = weight * self.spread / spread, (bias * self.spread + self.centre - centre) / spread
         # Before any fit there is no function to preserve, and the targets' mean is the better start.
         last = jax.tree.map(lambda part: jnp.where(self.spread > 0, part, 0).astype(jnp.float32), last)
-        return _Network([*self.layers[:-1], last], centre, spread)
-
-
-class _Trained(NamedTuple):
-    """A network, Adam's state, and the key that draws the next batches."""
-
-    network: _Network
-    moments: Any
-    key: Array
+        return dataclasses.replace(self, layers=[*self.layers[:-1], last], centre=centre, spread=spread)
 
 
 @record
-class _Training(Solver[_Trained]):
+class _Training(Solver[_Network]):
     """The padding's action is -1. Batches are drawn from the first `pool_size` row numbers of `pool`."""
 
     points: Float[Array, "n d"]
@@ -164,17 +158,17 @@ class _Training(Solver[_Trained]):
 
     is_traceable = True
 
-    def first(self) -> _Trained:
+    def first(self) -> _Network:
         import optax
 
         shapes = jax.eval_shape(optax.adam(self.learning_rate).init, self.first_layers)
         moments = jax.tree.map(lambda leaf: np.zeros(leaf.shape, leaf.dtype), shapes)
-        return _Trained(_Network(self.first_layers, np.float64(0), np.float64(0)), moments, self.first_key)
+        return _Network(self.first_layers, np.float64(0), np.float64(0), moments, self.first_key)
 
-    def fit(self, model: _Trained, targets: Array) -> tuple[_Trained, Array]:
+    def fit(self, model: _Network, targets: Array) -> tuple[_Network, Array]:
         import optax
 
-        network = model.network.rescaled(targets, self.action >= 0)
+        network = model.rescaled(targets, self.action >= 0)
         scaled = ((targets - network.centre) / network.spread).astype(jnp.float32)
         # One table, so that a batch is one gather of whole rows.
         table = jnp.column_stack([self.points, self.action.astype(jnp.float32), scaled])
@@ -182,19 +176,18 @@ class _Training(Solver[_Trained]):
         offsets = jax.random.bits(key, ((self.batch_size or 0) + 1, 2), jnp.uint32)
         schedule = optax.cosine_decay_schedule(self.learning_rate, self.steps)
 
-        def descend(step: Array, trained: _Trained) -> _Trained:
-            layers = trained.network.layers
+        def descend(step: Array, network: _Network) -> _Network:
             batch = table if self.batch_size is None else take(table, self._draw(offsets[1:], step))
             adam = optax.adam(schedule(step.astype(jnp.float32)))
-            updates, moments = adam.update(jax.grad(_loss)(layers, batch), trained.moments)
-            moved = dataclasses.replace(network, layers=optax.apply_updates(layers, updates))
-            return _Trained(moved, moments, trained.key)
+            updates, moments = adam.update(jax.grad(_loss)(network.layers, batch), network.moments)
+            return dataclasses.replace(network, layers=optax.apply_updates(network.layers, updates), moments=moments)
 
-        model = lax.fori_loop(np.int32(0), np.int32(self.steps), descend, _Trained(network, model.moments, offsets[0]))
-        return model, map_blocks(lambda points: model.network(points), _BLOCK_ROWS, self.onward)
+        network = dataclasses.replace(network, key=offsets[0])
+        network = lax.fori_loop(np.int32(0), np.int32(self.steps), descend, network)
+        return network, map_blocks(lambda points: network(points), _BLOCK_ROWS, self.onward)
 
-    def function(self, model: _Trained) -> _Network:
-        return model.network
+    def function(self, model: _Network) -> _Network:
+        return model
 
     def _draw(self, offsets: Array, step: Array) -> Int[Array, " batch"]:
         """Row numbers. One hash of (random offset, step) is much cheaper than a fresh Threefry draw."""

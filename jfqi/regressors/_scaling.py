@@ -12,7 +12,7 @@ _RARITY = 10
 # How many of the farthest ordinary values show how heavy the tail is.
 _TAIL = 32
 # An outlier is at least the first, and need be at most the second, times as far out as any ordinary value.
-_JUMPS = (4, 100)
+_JUMPS = (4, 16)
 # No standardised feature is larger, so that squares and float32 products stay finite.
 _FARTHEST = 1e15
 
