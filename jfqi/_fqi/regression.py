@@ -36,7 +36,7 @@ class Solver(ABC, Generic[Model]):
 
     Attributes:
         is_traceable: Whether `fit` is compiled. The solver is then a pytree, and its targets and values have
-            `RowBackup.padded_size` rows, of which those past the log's end mean nothing.
+            `RowBackup.padded_size` rows. Past the log's end the targets are 0, and the values are not read.
         is_local: As in `Rules`.
     """
 

@@ -162,7 +162,7 @@ class _Average:
 
 @record
 class _Averaging(Solver[Array]):
-    """A model is the mean target at each site. The padding has a site of its own.
+    """A model is the mean target at each site.
 
     Attributes:
         matrix: From those means to the values at the distinct next states, flattened.
@@ -195,10 +195,10 @@ class _Averaging(Solver[Array]):
         for block, weight, site in smoother.weights(points):
             weights[:count, block] = weight
             sites[:count, block] = site
-        rows = pad_rows(smoother.rows, bucket(len(smoother.rows) + 1), 1)
+        rows = pad_rows(smoother.rows, bucket(len(smoother.rows)), 1)
         matrix = Sparse(weights.reshape(length, -1), sites.reshape(length, -1), None, (weights[0].size, len(rows)))
         pad = log.backup.pad
-        return cls(matrix, pad(place), pad(smoother.site, len(rows) - 1), rows, smoother.num_actions, smoother)
+        return cls(matrix, pad(place), pad(smoother.site), rows, smoother.num_actions, smoother)
 
     def first(self) -> Array:
         return np.zeros(len(self.rows))
