@@ -9,7 +9,7 @@ import numpy as np
 from jax import lax
 from jax.experimental.layout import Layout, with_layout_constraint
 
-from jfqi._base.precision import as_array, is_concrete, namespace
+from jfqi._base.precision import as_array, in_float64, is_concrete, namespace
 from jfqi._base.types import Array, ArrayLike, Flag, Scalar
 
 _T = TypeVar("_T")
@@ -115,9 +115,34 @@ def spoil(valid: Flag, tree: _T) -> _T:
     return tree if is_concrete(valid) and np.all(valid) else jax.tree.map(spoil_leaf, tree)
 
 
+@jax.custom_jvp
 def take(array: Array, index: Scalar) -> jax.Array:
     """Rows of `array` at indices known to be in range, which spares XLA a test for each element."""
     return jnp.asarray(array).at[index].get(mode="promise_in_bounds", wrap_negative_indices=False)
+
+
+@take.defjvp
+@in_float64
+def _take_tangent(point: tuple[Array, Scalar], change: tuple[Array, object]) -> tuple[Array, Array]:
+    """With x64 off, JAX cannot transpose a float64 gather. A linear solve is the one way to bring a transpose along."""
+    array, index = point
+    rows = take(array, index)
+    if not jnp.issubdtype(rows.dtype, jnp.floating):
+        return rows, np.zeros(rows.shape, jax.dtypes.float0)
+
+    def gather(_: object, pair: tuple[Array, Array]) -> tuple[Array, Array]:
+        return jnp.zeros_like(array), take(pair[0], index)
+
+    def scatter(_: object, pair: tuple[Array, Array]) -> tuple[Array, Array]:
+        return jnp.zeros_like(array).at[index].add(pair[1]), jnp.zeros_like(rows)
+
+    ignored = jnp.broadcast_to(change[0].sum(), rows.shape)
+    return rows, lax.custom_linear_solve(lambda pair: pair, (change[0], ignored), gather, scatter)[1]
+
+
+def pick(array: Array, index: Array) -> Array:
+    """`take`, but in NumPy if both are concrete."""
+    return np.asarray(array)[index] if is_concrete(array, index) else take(array, index)
 
 
 def window(array: Array, start: Scalar, rows: int, axis: int = 0) -> jax.Array:

@@ -45,7 +45,7 @@ def as_array(value: ArrayLike, dtype: DTypeLike | None = None) -> Array:
 
 def rounding_of(*trees: object) -> float:
     """The relative rounding that these inputs may have suffered. With x64 off, tracing rounds to float32."""
-    dtypes = {np.result_type(leaf) for leaf in jax.tree.leaves(trees)}
+    dtypes = {as_array(leaf).dtype for leaf in jax.tree.leaves(trees)}
     if not (_CALLER_HAS_X64.get() or is_concrete(trees)):
         dtypes.add(np.dtype(np.float32))
     return max((float(jnp.finfo(dtype).eps) for dtype in dtypes if jnp.issubdtype(dtype, jnp.floating)), default=EPS)
@@ -132,11 +132,20 @@ def widen(values: Array) -> Array:
     """The same numbers in float64. XLA's own conversion would turn float32's subnormal numbers into 0."""
     if is_concrete(values) or values.dtype not in (np.float32, jnp.bfloat16):
         return as_array(values, np.float64)
-    bits = lax.bitcast_convert_type(values.astype(np.float32), np.int32)
+    return _widen_float32(values.astype(np.float32))
+
+
+@jax.custom_jvp
+def _widen_float32(values: Array) -> Array:
+    bits = lax.bitcast_convert_type(values, np.int32)
     # With the least normal exponent set, a subnormal number reads as itself plus the least normal one of its sign.
     lift = jnp.where(bits & 0x7F800000 == 0, bits & np.int32(-(2**31)) | 0x00800000, 0)
     lifted, normal = (lax.bitcast_convert_type(part, np.float32).astype(np.float64) for part in (bits | lift, lift))
     return lifted - normal
+
+
+# Bits have no derivative.
+_widen_float32.defjvps(in_float64(lambda change, *_: change.astype(np.float64)))
 
 
 def first_true(mask: Array, axis: int = -1) -> Array:

@@ -8,7 +8,7 @@ import numpy as np
 from jfqi._base import Array, ArrayLike, Bool, Flag, Float, InputError, checks, record, static
 from jfqi._base.checks import as_flags, as_ids, as_numbers, require, require_shape
 from jfqi._base.errors import option
-from jfqi._base.loops import segment_sum
+from jfqi._base.loops import pick, segment_sum
 from jfqi._base.precision import as_array, in_float64, is_concrete, namespace
 from jfqi._base.types import PairMask, QTable
 from jfqi._model.labels import Labels
@@ -117,8 +117,8 @@ class MDP:
         cell = xp.arange(law.size) if keeps_zeros else np.flatnonzero((law != 0) & playable[..., None])
         pair, next_state = divmod(cell, S)
         played = playable.ravel()[pair]
-        probability = xp.where(played, law.ravel()[cell], 0).astype(np.float64)
-        reward = xp.where(played, rewards.ravel()[pair if rewards.ndim == 2 else cell], 0)
+        probability = xp.where(played, pick(law.ravel(), cell), 0).astype(np.float64)
+        reward = xp.where(played, pick(rewards.ravel(), pair if rewards.ndim == 2 else cell), 0)
         outcomes = Outcomes(pair, next_state, probability, reward, np.zeros(len(pair), bool), (S, A))
         return _assemble(outcomes, playable, gamma, start, valid)
 
@@ -174,7 +174,7 @@ class MDP:
         pair = source * A + act
         order = namespace(pair).argsort(pair, stable=True)
         allowed = segment_sum(np.ones(size), pair, S * A).reshape(S, A) > 0
-        entries = (namespace(columns).asarray(column)[order] for column in (pair, target, *rest))
+        entries = (pick(column, order) for column in (pair, target, *rest))
         return _assemble(Outcomes(*entries, shape=(S, A)), allowed, gamma, start, valid)  # type: ignore[misc]
 
     @classmethod
@@ -246,7 +246,7 @@ def _assemble(given: Outcomes, allowed: PairMask, gamma: ArrayLike, start: Array
     acts = allowed.any(1)
     valid &= require(acts.any(), lambda: "Every state is terminal: the model has no action to take.")
     start, start_valid = checks.as_law("start", acts / acts.sum() if start is None else start, (S,), "[S]")
-    probability = given.probability / xp.where(allowed, total, 1).ravel()[given.pair]
+    probability = given.probability / pick(xp.where(allowed, total, 1).ravel(), given.pair)
     done = given.done | ~xp.asarray(acts)[given.next_state]
     pair, next_state = (ids.astype(np.int32) for ids in (given.pair, given.next_state))
     outcomes = Outcomes(pair, next_state, probability, given.reward, done, (S, A))

@@ -7,7 +7,7 @@ from typing import TypeAlias
 import numpy as np
 
 from jfqi._base import Array, ArrayLike, Flag, Float, InputError, checks, record, static
-from jfqi._base.loops import segment_sum, spoil
+from jfqi._base.loops import pick, segment_sum, spoil
 from jfqi._base.precision import as_array, namespace
 from jfqi._base.types import QStack, QTable
 from jfqi._model.labels import Labels, labels_of, mend_labels
@@ -93,7 +93,7 @@ def _checked_shares(chosen: Array, action: Array, needed: Array, own: Labels, nu
     valid &= checks.require((chosen == 0) | (action >= 0)[None], lambda _, column: unknown_action(own, column))
     source = np.full(num_actions + 1, -1)
     source[action] = np.arange(len(action))
-    return spoil(valid, xp.where(source[None, :-1] >= 0, chosen[:, source[:-1]], 0) / total[:, None])
+    return spoil(valid, xp.where(source[None, :-1] >= 0, pick(chosen.T, source[:-1].clip(0)).T, 0) / total[:, None])
 
 
 def unknown_action(labels: Labels, action: object) -> str:
