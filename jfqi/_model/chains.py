@@ -1,107 +1,127 @@
-"""Markov chains: who reaches what, and the linear system of a chain's values."""
+"""The linear system of a Markov chain, (D − N) x = b, in compiled code.
 
-from typing import Any
+N holds the discounted chances of moving to another state, and `leak` is the mass that ends or is discounted away.
+The diagonal D is formed as leak + Σ N, never as 1 − γ P(s | s), so a state that seldom moves loses no digits.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jfqi._base import EPS, Array
+from jfqi._base import EPS, Array, Bool, Flag, Float, Scalar
 from jfqi._base.operators import Operator
+from jfqi._base.precision import is_concrete, namespace
+from jfqi._base.types import Values
 
-# A dense factorisation is indifferent to conditioning. For few states it is also the quickest way, and for
-# some more it takes over if a short iteration fails.
-DIRECT_STATES, _FACTORISABLE_STATES, _TRIAL_ROUNDS = 256, 1024, 3
-_FIRST_STEPS, _MOST_STEPS, _MOST_ROUNDS = 12, 2**14, 200
-
-
-def reaches(chain: Operator, goal: Array) -> Array:
-    """The states `[S]` from which a state in `goal` is entered with positive probability, or is held."""
-
-    def grow(carry: tuple[Array, Array]) -> tuple[Array, Array]:
-        found = carry[0] | (chain.apply(carry[0].astype(jnp.float64)) > 0)
-        return found, (found != carry[0]).any() & ~found.all()
-
-    return lax.while_loop(lambda carry: carry[1], grow, (goal, goal.any() & ~goal.all()))[0]
+DENSE_STATES = 64
+TINY = float(np.finfo(np.float64).tiny)
+_KRYLOV_STEPS = 12
 
 
-def chain_values(chain: Operator, discount: Array, reward: Array, guess: Array, slack: Array = 0.0) -> Array:
-    """Solves v = reward + discount ⊙ (chain v), for a chain that is discounted or ends; NaN on failure.
+def invert(moves: Float[Array, "S S"], leak: Values) -> tuple[Float[Array, "S S"], Bool[Array, " S"]]:
+    """(D − N)⁻¹, and the states that surely end, by the elimination of Grassmann, Taksar and Heyman.
 
-    Args:
-        chain: `[S, S]`.
-        discount: For each state, `[S]`; 0 stops the chain there.
-        reward: `[S]`.
-        guess: Where an iterative solve starts, `[S]`.
-        slack: The sup-norm residual that is good enough; rounding level is always enough.
+    It never subtracts or swaps rows. So it is accurate however slowly the chain ends, and a state's value takes
+    nothing from a state that it cannot reach.
+    """
+    xp = namespace(moves, leak)
+    size = len(leak)
+    column = np.arange(size + 1, dtype=np.int32)[None]
+
+    def bypass(state: Scalar, table: Array) -> Array:
+        """Columns before `state` hold the inverse so far, and the others the moves that are left."""
+        row = xp.where(column == state, 1, table[state][None])
+        total = xp.where(column > state, row, 0).sum()
+        row = row / xp.where(total > 0, total, 1)
+        return xp.where(column.T[:-1] == state, row, xp.where(column == state, 0, table) + table[:, state, None] * row)
+
+    table = xp.concatenate([moves, leak[:, None]], 1)
+    if is_concrete(table):
+        table = functools.reduce(lambda table, state: bypass(state, table), range(size), table)
+    else:
+        table = lax.fori_loop(np.int32(0), np.int32(size), bypass, table)
+    return table[:, :-1], table[:, -1] > 1 - 4 * size * EPS
+
+
+class Iterate(NamedTuple):
+    """An approximate solution.
+
+    Attributes:
+        excess: The residual, but 0 where rounding explains it, so that large values do not hide small ones.
+        enough: The residual that is accepted in each state.
+        budget: The matrix products that may still be spent.
     """
 
-    def factorise() -> Array:
-        return jnp.linalg.solve(jnp.eye(len(reward)) - discount[:, None] * chain.to_dense(), reward)
+    x: Array
+    excess: Array
+    enough: Array
+    budget: Scalar
 
-    if len(reward) <= DIRECT_STATES:
-        return factorise()
-    if len(reward) > _FACTORISABLE_STATES:
-        return _iterate(chain, discount, reward, guess, slack, _MOST_ROUNDS)
-    v = _iterate(chain, discount, reward, guess, slack, _TRIAL_ROUNDS)
-    return lax.cond(jnp.isfinite(v).all(), lambda: v, factorise)
+    @property
+    def solved(self) -> Flag:
+        return (jnp.abs(self.excess) <= self.enough).all() & jnp.isfinite(self.x).all()
 
 
-def _iterate(chain: Operator, discount: Array, reward: Array, guess: Array, slack: Array, most_rounds: int) -> Array:
-    def step(v: Array) -> Array:
-        return discount * chain.apply(v)
+def iterate(chain: Operator, scale: Array, side: Array, guess: Array, slack: Scalar, budget: Scalar) -> Iterate:
+    """Solves x = side + scale ⊙ (chain x) until each state's residual is within `slack`, or its own rounding."""
+    unit = EPS * (2 + min(chain.longest_sum, 1024) ** 0.5)
 
-    def enough(v: Array) -> Array:
-        rounding = (4 + np.sqrt(min(chain.longest_sum, len(reward), 1024))) * EPS * jnp.maximum(_size(v), _size(reward))
-        return jnp.maximum(slack, rounding)
+    def step(x: Array) -> Array:
+        return scale * chain.apply(x)
 
-    def improve(carry: Any) -> Any:
-        v, residual, steps, rounds = carry
+    def measure(x: Array, budget: Scalar) -> Iterate:
+        residual = side + step(x) - x
+        rounding = unit * jnp.abs(side) + unit * jnp.abs(x) + unit * step(jnp.abs(x)) + TINY
+        excess = jnp.where(jnp.abs(residual) < rounding / 2, 0, residual)
+        return Iterate(x, excess, jnp.maximum(slack, rounding), budget - 2)
+
+    def improve(last: Iterate) -> Iterate:
+        size = jnp.abs(last.excess).max()
+        change, steps = _bicgstab(lambda x: x - step(x), last.excess / size, last.enough / size / 2)
+        trial = measure(last.x + size * change, last.budget - 2 * steps)
+
+        def sweep() -> Iterate:
+            swept = lax.fori_loop(np.int32(0), np.int32(4 * _KRYLOV_STEPS), lambda _, x: side + step(x), last.x)
+            return measure(swept, trial.budget - 4 * _KRYLOV_STEPS)
+
         # Krylov steps are fast on chains that mix. On long paths they fail, and plain sweeps cannot.
-        scale = _size(residual)
-        trial = v + scale * _bicgstab(lambda x: x - step(x), residual / scale, steps, enough(v) / scale / 2)
-        trial_residual = reward + step(trial) - trial
-        better = jnp.isfinite(trial_residual).all() & (_size(trial_residual) < scale / 2)
+        return lax.cond(trial.solved | (jnp.abs(trial.excess) < size / 2).all(), lambda: trial, sweep)
 
-        def sweep() -> tuple[Array, Array]:
-            swept = lax.fori_loop(np.int32(0), 2 * steps, lambda _, x: reward + step(x), v)
-            return swept, reward + step(swept) - swept
-
-        v, residual = lax.cond(better, lambda: (trial, trial_residual), sweep)
-        return v, residual, jnp.where(better, steps, jnp.minimum(2 * steps, _MOST_STEPS)), rounds + 1
-
-    def unfinished(carry: Any) -> Array:
-        return (_size(carry[1]) > enough(carry[0])) & (carry[3] < most_rounds)
-
-    start = (guess, reward + step(guess) - guess, np.int32(_FIRST_STEPS), np.int32(0))
-    v, residual, _, _ = lax.while_loop(unfinished, improve, start)
-    return jnp.where(_size(residual) <= enough(v), v, jnp.nan)
+    return lax.while_loop(lambda last: ~last.solved & (last.budget > 0), improve, measure(guess, budget))
 
 
-def _size(vector: Array) -> Array:
-    return jnp.abs(vector).max()
+class _Krylov(NamedTuple):
+    x: Array
+    residual: Array
+    direction: Array
+    overlap: Array
+    steps: Scalar
 
 
-def _bicgstab(operator: Any, target: Array, steps: Array, tolerance: Array) -> Array:
-    """At most `steps` of van der Vorst's BiCGSTAB. JAX's own cannot take a traced limit or a sup norm."""
+def _bicgstab(operator: Callable[[Array], Array], target: Array, tolerance: Array) -> tuple[Array, Scalar]:
+    """A few steps of van der Vorst's BiCGSTAB, and their number. JAX's own has no tolerance for each entry."""
 
     def ratio(top: Array, bottom: Array) -> Array:
         return jnp.where(bottom == 0, 0, top / bottom)
 
-    def advance(carry: Any) -> Any:
-        x, residual, direction, overlap, done = carry
-        image = operator(direction)
-        alpha = ratio(overlap, (target * image).sum())
-        half = residual - alpha * image
+    def advance(last: _Krylov) -> _Krylov:
+        image = operator(last.direction)
+        alpha = ratio(last.overlap, (target * image).sum())
+        half = last.residual - alpha * image
         half_image = operator(half)
         omega = ratio((half_image * half).sum(), (half_image * half_image).sum())
-        x, residual = x + alpha * direction + omega * half, half - omega * half_image
-        new_overlap = (target * residual).sum()
-        direction = residual + ratio(new_overlap * alpha, overlap * omega) * (direction - omega * image)
-        return x, residual, direction, new_overlap, done + 1
+        residual = half - omega * half_image
+        overlap = (target * residual).sum()
+        direction = residual + ratio(overlap * alpha, last.overlap * omega) * (last.direction - omega * image)
+        return _Krylov(last.x + alpha * last.direction + omega * half, residual, direction, overlap, last.steps + 1)
 
-    def unfinished(carry: Any) -> Array:
-        return (carry[4] < steps) & (_size(carry[1]) > tolerance) & (carry[3] != 0)
+    def unfinished(last: _Krylov) -> Array:
+        return (last.steps < _KRYLOV_STEPS) & (jnp.abs(last.residual) > tolerance).any() & (last.overlap != 0)
 
-    start = (jnp.zeros_like(target), target, target, (target * target).sum(), np.int32(0))
-    return lax.while_loop(unfinished, advance, start)[0]
+    first = _Krylov(jnp.zeros_like(target), target, target, (target * target).sum(), np.int32(0))
+    last = lax.while_loop(unfinished, advance, first)
+    return last.x, last.steps

@@ -5,23 +5,30 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from jfqi._base import Bool, Int
+from jfqi._base.packing import Entries
 from jfqi._model.mdp import MDP
 
 if TYPE_CHECKING:
     from scipy.sparse import csr_array
 
 
-def transition_matrix(mdp: MDP) -> "csr_array":
-    """P as `[S·A, S]`, without the mass that ends and without stored zeros. It is shared: do not change it."""
+def as_matrix(entries: Entries) -> "csr_array":
+    """With repeated entries added up, and no stored zeros."""
     from scipy.sparse import csr_array
 
-    def build() -> "csr_array":
-        entries = mdp.outcomes.entries()
-        matrix = csr_array((entries.weight, (entries.row, entries.column)), shape=entries.shape)
-        matrix.eliminate_zeros()
-        return matrix
+    matrix = csr_array((entries.weight, (entries.row, entries.column)), shape=entries.shape)
+    matrix.eliminate_zeros()
+    return matrix
 
-    return mdp.outcomes.cached("matrix", build)
+
+def transition_matrix(mdp: MDP) -> "csr_array":
+    """P as `[S·A, S]`, without the mass that ends. It is shared: do not change it."""
+    return mdp.outcomes.cached("matrix", lambda: as_matrix(mdp.outcomes.entries()))
+
+
+def rows_of(matrix: "csr_array") -> Int[np.ndarray, " K"]:
+    """The row of each stored entry."""
+    return np.repeat(np.arange(matrix.shape[0]), np.diff(matrix.indptr))
 
 
 def state_graph(matrix: "csr_array") -> "csr_array":
@@ -38,6 +45,8 @@ def reached_from(graph: "csr_array", sources: Bool[np.ndarray, " S"]) -> Bool[np
     """The sources, and all that a path leads to from one. Pass `graph.T` for all that lead to one."""
     from scipy.sparse.csgraph import dijkstra
 
+    if sources.all() or not sources.any():
+        return sources
     return np.isfinite(dijkstra(graph, indices=np.flatnonzero(sources), unweighted=True, min_only=True))
 
 

@@ -1,31 +1,34 @@
 """Where a policy goes, and norms weighted by it."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jfqi._base import Array, InputError, checks
+from jfqi._base import Array, ArrayLike, Bool, InputError, checks
+from jfqi._base.loops import spoil
 from jfqi._base.operators import Operator
-from jfqi._base.packing import Entries, Use, pack
 from jfqi._base.precision import as_array, entry_point, namespace
-from jfqi._model.chains import chain_values, reaches
+from jfqi._base.types import QStack, QTable, Values
 from jfqi._model.mdp import MDP, require_mdp
-from jfqi._model.policy import schedule_on, shares_on
+from jfqi._model.planning import horizon_of, solve_chain
+from jfqi._model.policy import PolicyLike, schedule_on, shares_on
 
 MAX_ENTRIES = 2**28
 
 
 @entry_point
-def occupancy(mdp: MDP, policy: Array, horizon: int | None = None) -> Array:
-    """d_h(s, a) = Pr[s_h = s, a_h = a] from the start law. Works under `jit` and `vmap`.
+def occupancy(mdp: MDP, policy: PolicyLike, horizon: int | None = None) -> QStack | QTable:
+    """d_h(s, a) = Pr[s_h = s, a_h = a] from the start law. Works under `jit`, `vmap` and `grad`.
 
     Mass that has ended is dropped, so d_h may sum to less than 1.
 
     Args:
         mdp: The model.
-        policy: Actions `[S]` or probabilities `[S, A]`; or one of either for each step, `[H, S]` or `[H, S, A]`.
-        horizon: H, the number of steps.
+        policy: Any that `evaluate` takes.
+        horizon: H, the number of steps. A policy `[H, S, A]` implies it.
 
     Returns:
         d_0 … d_{H−1}, `[H, S, A]`; without a horizon, the discounted visits Σ γʰ d_h, `[S, A]`.
@@ -35,62 +38,40 @@ def occupancy(mdp: MDP, policy: Array, horizon: int | None = None) -> Array:
     ([1.0, 0.5, 0.25], 2.0)
     """
     require_mdp(mdp)
-    policy = checks.as_numbers("policy", policy)
+    horizon = horizon_of(mdp, policy, horizon)
     if horizon is None:
-        if policy.shape not in (mdp.shape, mdp.shape[:1]):
-            raise InputError(
-                f"policy has shape {policy.shape}, not [S] or [S, A] = {mdp.shape}. "
-                "If it changes with time, pass its length as `horizon`."
-            )
         visits, endless = discounted_visits(mdp, policy)
         checks.require(
-            ~as_array(endless),
-            lambda s: f"At gamma 1 the visits are infinite: from state {s} the policy never ends. Pass a `horizon`.",
+            ~endless,
+            lambda s: (
+                f"At gamma 1 the visits are infinite: from state {mdp.labels.states[s]} the policy never ends. "
+                "Pass a `horizon`."
+            ),
         )
         return visits
-    horizon = checks.as_count("horizon", horizon)
-    if horizon * mdp.allowed.size > MAX_ENTRIES:
-        raise InputError(f"{horizon:,} steps of {mdp.allowed.size:,} pairs are over the limit of {MAX_ENTRIES:,}.")
-    shares = schedule_on(mdp, policy, horizon)
-    return _by_step(mdp.outcomes.reverse_transitions(), mdp.start, shares, np.arange(horizon, dtype=np.int32))
+    checks.require_at_most(f"{horizon:,} steps × {mdp.allowed.size:,} pairs", horizon * mdp.allowed.size, MAX_ENTRIES)
+    return _by_step(mdp.outcomes.reverse_transitions(), mdp.start, schedule_on(mdp, policy, horizon), horizon)
 
 
-@jax.jit
-def _by_step(reverse: Operator, start: Array, shares: Array, steps: Array) -> Array:
-    def step(law: Array, h: Array) -> tuple[Array, Array]:
-        pairs = law[:, None] * shares[h % len(shares)]
+@functools.partial(jax.jit, static_argnums=3)
+def _by_step(reverse: Operator, start: Values, schedule: QStack, horizon: int) -> QStack:
+    def step(law: Values, shares: QTable | None) -> tuple[Values, QTable]:
+        pairs = law[:, None] * (schedule[0] if shares is None else shares)
         return reverse.apply(pairs.ravel()), pairs
 
-    return lax.scan(step, start.astype(jnp.float64), steps)[1]
+    return lax.scan(step, start.astype(jnp.float64), schedule if len(schedule) > 1 else None, horizon)[1]
 
 
 @entry_point
-def discounted_visits(mdp: MDP, policy: Array) -> tuple[Array, Array]:
-    """Σ γʰ d_h `[S, A]`, and the visited states `[S]` that never lead to an end, which make it NaN at γ = 1."""
-    shares, outcomes, shape = shares_on(mdp, policy), mdp.outcomes, (mdp.num_states,) * 2
-    xp = namespace(shares, mdp)
-    state, mass = outcomes.pair // mdp.num_actions, xp.asarray(shares).ravel()[outcomes.pair] * outcomes.probability
-    onward = xp.where(outcomes.done, 0, mass)
-    inflow = pack(Entries(outcomes.next_state, state, onward, shape), Use.VECTORS)
-    escape = None
-    if xp is not np or mdp.gamma == 1:
-        ends = (shares * outcomes.expectation(outcomes.done)).sum(1) > 0
-        escape = (pack(Entries(state, outcomes.next_state, onward, shape), Use.VECTORS), ends | mdp.terminal)
-    return _discounted(inflow, escape, mdp.start.astype(np.float64), checks.as_gamma(mdp.gamma), shares)
-
-
-@jax.jit
-def _discounted(inflow: Operator, escape: Array, start: Array, gamma: Array, shares: Array) -> tuple[Array, Array]:
-    visited = reaches(inflow, start > 0)
-    endless = jnp.zeros_like(visited) if escape is None else visited & ~reaches(*escape) & (gamma == 1)
-    # States that are never visited get an exact 0, whatever the solver's rounding.
-    visits = chain_values(inflow, jnp.where(visited & ~endless.any(), gamma, 0), start, start)
-    visits = jnp.where(visited & ~(visits < 0), visits, 0)
-    return jnp.where(endless.any(), jnp.nan, visits[:, None] * shares), endless
+def discounted_visits(mdp: MDP, policy: PolicyLike) -> tuple[QTable, Bool[Array, " S"]]:
+    """Σ γʰ d_h, and the visited states that never lead to an end, which make it NaN at γ = 1."""
+    shares = shares_on(mdp, policy)
+    visits, verdict = solve_chain(mdp, shares, as_array(mdp.start, np.float64), transposed=True)
+    return spoil(~verdict.any(), visits[:, None] * shares), verdict > 0
 
 
 @entry_point
-def weighted_norm(values: Array, weights: Array, p: float = 2) -> Array:
+def weighted_norm(values: ArrayLike, weights: ArrayLike, p: float = 2) -> Array:
     """(Σ w |x|ᵖ)^(1/p) over the last axes of `values`. Entries without weight are ignored, even infinite ones.
 
     Args:
@@ -101,12 +82,14 @@ def weighted_norm(values: Array, weights: Array, p: float = 2) -> Array:
     >>> float(weighted_norm([3.0, -4.0, 9.0], [1.0, 1.0, 0.0]))
     5.0
     """
-    values, weights = checks.as_numbers("values", values, np.float64), checks.as_numbers("weights", weights, np.float64)
+    values = checks.as_numbers("values", values, np.float64)
+    weights = checks.as_numbers("weights", weights, np.float64)
     if not p >= 1:
         raise InputError(f"p is {p}; a norm needs p ≥ 1.")
     if weights.size == 0 or values.shape[values.ndim - weights.ndim :] != weights.shape:
         raise InputError(f"values has shape {values.shape}, which must end with that of weights, {weights.shape}.")
-    xp, axes = namespace(values, weights), tuple(range(-weights.ndim, 0))
+    xp = namespace(values, weights)
+    axes = tuple(range(-weights.ndim, 0))
     valid = checks.require_weights("weights", weights)
     weights = xp.broadcast_to(weights, values.shape)
     sizes = xp.where(weights > 0, abs(values), 0)
