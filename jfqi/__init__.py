@@ -13,6 +13,9 @@ from jfqi._fqi.result import Fit
 from jfqi._fqi.status import Status
 from jfqi._grid.grid import GridClass
 from jfqi._io import from_d3rlpy, from_frame, from_minari, from_mushroom, read_log, read_mdp
+from jfqi._io.log import LogOptions
+from jfqi._io.model import Model
+from jfqi._io.summary import Log, Summary
 from jfqi._model.bellman import bellman_backup, greedy_policy
 from jfqi._model.counts import Counts, count
 from jfqi._model.data import Dataset
@@ -51,7 +54,10 @@ __all__ = [
     "InputError",
     "Labels",
     "Learned",
+    "Log",
+    "LogOptions",
     "Member",
+    "Model",
     "Norm",
     "QFunction",
     "Realizability",
@@ -60,6 +66,7 @@ __all__ = [
     "ShardedClass",
     "Solution",
     "Status",
+    "Summary",
     "Update",
     "ValueEstimate",
     "Witness",

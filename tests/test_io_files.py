@@ -94,11 +94,11 @@ def test_other_encodings_must_be_named(tmp_path, encoding):
         ("log.csv", CLEAN.replace("1.5", "1,5"), "line 2 has 6 fields"),
         ("log.csv", CLEAN.replace("right", '"right'), "line 3 has a stray quotation mark"),
         ("log.csv", "", "is empty"),
-        ("log.xlsx", "PK", "suffix"),
+        ("log.docx", "PK", "suffix"),
         ("log.jsonl", '{"s": 0}\n\n{"s": NaN}\n', "line 3"),
         ("log.jsonl", '\n{"s": 0, "a": 0, "r": null, "sp": 0}\n', "line 2, column 'r'"),
         ("log.csv.gz", gzip.compress(CLEAN.encode(), mtime=0)[:-9], "cannot be read as CSV"),
-        *[(f"log.{suffix}", CLEAN, "cannot be read as") for suffix in ("parquet", "arrow", "npz", "h5")],
+        *[(f"log.{suffix}", CLEAN, "cannot be read as") for suffix in ("parquet", "arrow", "npz", "h5", "xlsx", "mat")],
     ],
     ids=lambda value: str(value)[:20],
 )

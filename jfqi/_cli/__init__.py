@@ -10,6 +10,8 @@ from typing import NoReturn
 
 from jax.errors import JaxRuntimeError
 
+import jfqi
+from jfqi._base.errors import advice_as_flags
 from jfqi._cli import interrupts
 from jfqi._cli.output import printable
 
@@ -37,6 +39,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     """Runs one command. A failure is one line on standard error, and a non-zero status."""
     argv = sys.argv[1:] if argv is None else list(argv)
     parser = _Parser(prog="jfqi", description="Fitted Q-Iteration from batch data, and its exact analysis.")
+    parser.add_argument("--version", action="version", version=f"jfqi {jfqi.__version__}")
     commands = parser.add_subparsers(dest="command", required=True)
     if isinstance(sys.stdout, io.TextIOWrapper):
         # A label that the terminal's encoding lacks is spelled out.
@@ -48,7 +51,8 @@ def main(argv: Sequence[str] | None = None) -> int:
                 command = importlib.import_module(f"jfqi._cli.{name}")
                 command.add_arguments(subparser)
         arguments = parser.parse_args(argv)
-        command.run(arguments)
+        with advice_as_flags():
+            command.run(arguments)
         sys.stdout.flush()
     except BrokenPipeError:
         _drop_output()

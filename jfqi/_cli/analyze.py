@@ -1,6 +1,7 @@
 """`jfqi analyze`: draws a log from a known model, runs FQI on it, and sets the result beside its guarantee."""
 
 import argparse
+import itertools
 import math
 import warnings
 from pathlib import Path
@@ -8,30 +9,33 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax import lax
 
 from jfqi import plots, problems
-from jfqi._base import Array, InputError
+from jfqi._base import InputError
 from jfqi._base.checks import optional_import
 from jfqi._base.precision import entry_point
-from jfqi._classes.orbits import closed_class
+from jfqi._base.types import QStack
+from jfqi._classes.orbits import closed_class, orbit
 from jfqi._cli import report
-from jfqi._cli.inputs import add_model_options, load_model
+from jfqi._cli.inputs import MODEL, add_reading_options, load_model, refuse_options
 from jfqi._cli.output import printable, to_json, write_whole
 from jfqi._exact import empirical_loss
 from jfqi._io.files import DAMAGED_HEADER
-from jfqi._model.bellman import Bellman, state_values
 from jfqi._model.mdp import MDP, as_rho
 from jfqi._replicate.draws import MAX_DRAWS, draw_counts
 from jfqi._replicate.replication import MAX_CLASS_ENTRIES, Replication, replicate
+from jfqi._search.problem import Problem
 from jfqi._theory.analysis import Analysis, analyze
 
-_EXAMPLE_GAMMA, _EXAMPLE_ROWS = 0.7, 10**8
-_GYM_GAMMA, _ROWS = 0.99, 10**6
-_MEMBERS, _MOST_ITERATIONS = 2048, 2000
+_EXAMPLE_GAMMA = 0.7
+_GYM_GAMMA = 0.99
+_MEMBERS = 2048
+_MOST_ITERATIONS = 2000
 # The default number of iterations leaves this share of the first iterate's error.
 _LEFT_OVER = 1e-6
-_FIGURE_SIZES, _FIGURE_WORK, _FIGURE_MEMBERS = 7, 2e10, 96
+_FIGURE_SIZES = 7
+_FIGURE_WORK = 2e10
+_FIGURE_MEMBERS = 96
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -42,18 +46,18 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     members = parser.add_mutually_exclusive_group()
     members.add_argument("--class", dest="class_file", metavar="FILE.npy", help="the class, an array [N, S, A]")
     members.add_argument(
-        "--members", type=count, help=f"the size of the class built around value iteration (default: {_MEMBERS:,})"
+        "--members", type=size, help=f"the size of the class built around value iteration (default: {_MEMBERS:,})"
     )
-    parser.add_argument("--rows", type=count, help="rows in the log, such as 1e9; they cost nothing (default: 1e6)")
-    parser.add_argument("--iterations", type=count, help="default: enough to forget the first iterate")
+    parser.add_argument("--rows", type=size, help="rows in the log, such as 1e9; they cost nothing (default: 1e6)")
+    parser.add_argument("--iterations", type=size, help="default: enough to forget the first iterate")
     parser.add_argument("--delta", type=float, default=0.05, help="the guarantee may fail this often (default: 0.05)")
     parser.add_argument("--seed", type=seed, default=0, help="for the log (default: 0)")
     parser.add_argument("--json", action="store_true", help="print JSON instead of words")
     parser.add_argument("--out", type=Path, metavar="DIR", help="also write analysis.json and analysis.png there")
-    add_model_options(parser)
+    add_reading_options(parser, MODEL)
 
 
-def count(text: str) -> int:
+def size(text: str) -> int:
     if not (1 <= float(text) <= MAX_DRAWS and float(text).is_integer()):
         raise argparse.ArgumentTypeError(f"{text!r} is not a whole number from 1 to 2^53")
     return int(float(text))
@@ -72,14 +76,17 @@ def run(arguments: argparse.Namespace) -> None:
             raise InputError(f"{arguments.out} is not a folder; --out names the folder to write into.")
     name, mdp = _model(arguments)
     example = arguments.model is None and arguments.gym is None
-    rows, iterations = arguments.rows or (_EXAMPLE_ROWS if example else _ROWS), arguments.iterations or _enough(mdp)
+    rows = arguments.rows or (10**8 if example else 10**6)
+    iterations = arguments.iterations or _enough(mdp)
+    origin = "around value iteration's path"
     if arguments.class_file is not None:
-        origin, F = f"from {arguments.class_file}", _load_class(arguments.class_file, mdp)
+        origin = f"from {arguments.class_file}"
+        F = _load_class(arguments.class_file, mdp)
     elif example and arguments.members is None:
-        seeds = _around_value_iteration(mdp, 128)
-        origin, F = "around value iteration's path, with all their backups", closed_class(mdp, seeds)
+        origin += ", with all their backups"
+        F = np.asarray(closed_class(mdp, _around_value_iteration(mdp, 128)))
     else:
-        origin, F = "around value iteration's path", _around_value_iteration(mdp, arguments.members)
+        F = _around_value_iteration(mdp, arguments.members)
     counts = draw_counts(np.random.default_rng([arguments.seed, 1]), mdp, rows, as_rho(mdp, None)[0])
     analysis = analyze(mdp, F, counts, iterations=iterations, delta=arguments.delta, independent=True)
     facts = report.facts(analysis, mdp, name=name, members=len(F), origin=origin, seed=arguments.seed)
@@ -96,11 +103,7 @@ def _model(arguments: argparse.Namespace) -> tuple[str, MDP]:
         if gamma is None:
             raise InputError("A model file has no discount; give one with --gamma.")
         return arguments.model, load_model(arguments)
-    reading = argparse.ArgumentParser()
-    add_model_options(reading)
-    for option, default in vars(reading.parse_args([])).items():
-        if getattr(arguments, option) != default:
-            raise InputError(f"--{option.replace('_', '-')} says how to read a MODEL file, and none was given.")
+    refuse_options(arguments, MODEL, "says how to read a MODEL file, and none was given")
     if arguments.gym is None:
         return "the embedded chain", problems.chain(3, slip=0.2, gamma=_EXAMPLE_GAMMA if gamma is None else gamma)
     gymnasium = optional_import("gymnasium", "gym")
@@ -120,7 +123,7 @@ def _enough(mdp: MDP) -> int:
     return min(math.ceil(math.log(_LEFT_OVER) / math.log(max(mdp.gamma, _LEFT_OVER))), _MOST_ITERATIONS)
 
 
-def _load_class(path: str, mdp: MDP) -> Array:
+def _load_class(path: str, mdp: MDP) -> QStack:
     try:
         # Unlike np.load, this opens nothing but a plain .npy array, and has no way to unpickle.
         F = np.lib.format.open_memmap(path, mode="r")
@@ -132,7 +135,7 @@ def _load_class(path: str, mdp: MDP) -> Array:
     return F
 
 
-def _around_value_iteration(mdp: MDP, members: int | None) -> Array:
+def _around_value_iteration(mdp: MDP, members: int | None) -> QStack:
     """The path 0, T0, T²0, …, and noisy copies of it at many scales. It never depends on the log."""
     members = members or min(_MEMBERS, max(MAX_CLASS_ENTRIES // 4 // mdp.allowed.size, 2))
     if members * mdp.allowed.size > MAX_CLASS_ENTRIES:
@@ -140,29 +143,25 @@ def _around_value_iteration(mdp: MDP, members: int | None) -> Array:
             f"{members:,} members of {mdp.allowed.size:,} pairs are over the limit of {MAX_CLASS_ENTRIES:,} values "
             "for a class that is built in memory; lower --members, or pass a file with --class."
         )
-    path = _orbit(mdp, max(min(3 * members // 4, _enough(mdp) + 1), 1))
+    path = _value_iteration(mdp, max(min(3 * members // 4, _enough(mdp) + 1), 1))
     path = path[: 1 + np.count_nonzero((path[1:] != path[:-1]).any((1, 2)))]
-    rng, copies = np.random.default_rng(0), members - len(path)
+    rng = np.random.default_rng(0)
+    copies = members - len(path)
     # Half of the copies are of the path's end, where FQI spends most of its iterations.
     originals = np.linspace(0, 2 * len(path), copies).astype(int).clip(max=len(path) - 1)
-    scales = (abs(path).max() or 1) * rng.permutation(np.geomspace(0.1, 1e-5, copies))
+    scales = (np.abs(path).max() or 1) * rng.permutation(np.geomspace(0.1, 1e-5, copies))
     noise = scales[:, None, None] * rng.standard_normal((copies, *mdp.shape))
     return np.concatenate([path, path[originals] + noise * mdp.allowed])
 
 
 @entry_point
-def _orbit(mdp: MDP, length: int) -> Array:
-    @jax.jit
-    def orbit(bellman: Bellman) -> Array:
-        def step(q: Array, _: None) -> tuple[Array, Array]:
-            return bellman.backup(state_values(q, bellman.allowed)), q
-
-        return lax.scan(step, np.zeros(mdp.shape), length=length)[1]
-
-    return orbit(Bellman.of(mdp))
+def _value_iteration(mdp: MDP, length: int) -> QStack:
+    zero = np.zeros(mdp.shape)
+    backups = itertools.islice(orbit(Problem.of(mdp, None), zero), length - 1)
+    return np.stack([zero, *(backup for backup, _ in backups)])
 
 
-def _replicate(mdp: MDP, F: Array, analysis: Analysis, seed: int) -> Replication | None:
+def _replicate(mdp: MDP, F: QStack, analysis: Analysis, seed: int) -> Replication | None:
     """As many logs as a fixed amount of work allows, at sizes up to the log's own; None if that is too few."""
     iterations = analysis.fit.iterations
     work = (len(mdp.outcomes.pair) + F.size / 8) * (min(iterations, len(F)) + 50)
@@ -172,8 +171,8 @@ def _replicate(mdp: MDP, F: Array, analysis: Analysis, seed: int) -> Replication
     sizes = np.geomspace(
         max(mdp.allowed.size, analysis.n / 1e6), max(analysis.n, 1e3 * mdp.allowed.size), _FIGURE_SIZES
     )
-    options: dict[str, Any] = {"iterations": iterations, "repeats": repeats, "delta": analysis.delta}
-    return replicate(jax.random.key(seed), mdp, F, sizes.round(), **options)
+    key = jax.random.key(seed)
+    return replicate(key, mdp, F, sizes.round(), iterations=iterations, repeats=repeats, delta=float(analysis.delta))
 
 
 def _write(folder: Path, text: str, figure: Any) -> None:

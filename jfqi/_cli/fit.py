@@ -5,16 +5,19 @@ import dataclasses
 import decimal
 from typing import Any
 
+import numpy as np
+
 from jfqi._base import Array, InputError
 from jfqi._base.checks import as_gamma
-from jfqi._cli.inputs import add_log_options, ids_as_labels, load_log, options_as_flags
-from jfqi._cli.policy import Columns, add_policy_options, labelled, report, require_writable
+from jfqi._cli.inputs import LOG, add_reading_options, load_log, refuse_options
+from jfqi._cli.policy import Columns, add_policy_options, labelled, present, require_writable
+from jfqi._fqi.fitter import Learner
 from jfqi._fqi.fqi import fqi
 from jfqi._fqi.result import Fit
-from jfqi._io.log import Log
+from jfqi._io.log import read_scored
 from jfqi._io.model import start_law
-from jfqi._io.states import read_states
-from jfqi._model.counts import count
+from jfqi._io.summary import Log
+from jfqi._model.counts import Counts, count
 from jfqi._model.planning import solve
 from jfqi._model.ranges import require_faithful
 from jfqi._trust.certificate import Certificate, certify
@@ -33,72 +36,58 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     group.add_argument("--score", metavar="FILE", help="the states to choose actions for (default: the log's own)")
     group.add_argument("--neighbours", type=int, metavar="K", help="average K neighbours (default: a kernel smoother)")
     group = parser.add_argument_group("if states are labels: bounds on the policy's true value")
-    group.add_argument(
-        "--reward-range", type=float, nargs=2, metavar=("LO", "HI"), help="of any reward that can ever be paid"
-    )
-    group.add_argument(
-        "--value-range", type=float, nargs=2, metavar=("LO", "HI"), help="of any return; needed at gamma 1"
-    )
+    span: dict[str, Any] = {"type": float, "nargs": 2, "metavar": ("LO", "HI")}
+    group.add_argument("--reward-range", **span, help="of any reward that can ever be paid")
+    group.add_argument("--value-range", **span, help="of any return; needed at gamma 1")
     group.add_argument("--delta", type=float, help="the chance that the bounds are wrong (default: 0.05)")
     group.add_argument("--start", metavar="STATE", help="the first state (default: estimated from the episodes)")
-    add_log_options(parser)
+    add_reading_options(parser, LOG)
 
 
 def run(arguments: argparse.Namespace) -> None:
     require_writable(arguments.out, arguments.log, arguments.score)
     as_gamma(arguments.gamma)
     if arguments.reward_range is None:
-        _refuse(arguments, ("value_range", "delta", "start"), "is for the bounds, which need --reward-range LO HI")
+        refuse_options(arguments, ("value_range", "delta", "start"), "is for the bounds, which need --reward-range")
     log = load_log(arguments)
-    facts, data = log.summary.lines(), dataclasses.asdict(log.summary) | {"columns": dict(log.summary.columns)}
+    facts = log.summary.lines()
+    data = dataclasses.asdict(log.summary) | {"columns": dict(log.summary.columns)}
     certificate = None
     if log.has_features:
         reason = "needs states that are labels, but these were read as features (see --states-are)"
-        _refuse(arguments, ("reward_range",), reason)
+        refuse_options(arguments, ("reward_range",), reason)
         policy, method = _fit_features(log, arguments)
     else:
         reason = "needs states that are features, but these were read as labels (see --states-are)"
-        _refuse(arguments, ("score", "neighbours"), reason)
-        with ids_as_labels(log.states):
-            actions, values, acts, method = _fit_table(log, arguments)
-            certificate = _certify(log, actions, arguments) if arguments.reward_range else None
-        policy = labelled(log.states, log.actions, actions, values, acts)
+        refuse_options(arguments, ("score", "neighbours"), reason)
+        counts = count(log)
+        actions, values, method = _fit_table(counts, arguments)
+        policy = labelled(log.labels, actions, values, np.any(counts.visits, axis=1))
+        if arguments.reward_range:
+            certificate = _certify(log, actions, arguments)
     facts.append(("fit", f"{method['regressor']} at gamma {arguments.gamma:.10g}: {_progress(method)}"))
     data |= {"gamma": arguments.gamma, **method}
     if certificate is not None:
         facts += _bounds(certificate)
         data["certificate"] = {name: getattr(certificate, name) for name in _CERTIFIED}
-    report(arguments, policy, facts, data)
+    present(arguments, policy, facts, data)
 
 
-def _refuse(arguments: argparse.Namespace, names: tuple[str, ...], reason: str) -> None:
-    for name in names:
-        if getattr(arguments, name) is not None:
-            raise InputError(f"--{name.replace('_', '-')} {reason}.")
-
-
-def _fit_table(log: Log, arguments: argparse.Namespace) -> tuple[Array, Array, Array, dict[str, Any]]:
-    """Each state's action and value, whether it was ever acted in, and how the fit went."""
-    counts = count(log)
-    acts = counts.visits.any(1)
+def _fit_table(counts: Counts, arguments: argparse.Namespace) -> tuple[Array, Array, dict[str, Any]]:
+    """Each state's action and value, and how the fit went."""
     if arguments.iterations is not None:
         fit = _iterate(Table(), counts, arguments)
-        return fit.policy, fit.q.max(1), acts, _method("table", fit)
+        return fit.policy, fit.q.max(1), _method("table", fit)
     # The table converges to the optimum of the counted model. Policy iteration gets there in a few steps,
     # and at gamma 1 its policy ends its episodes, which a greedy one may not.
-    try:
-        model = Table().bind(counts, arguments.gamma).counted.mdp
-    except ValueError as error:
-        raise InputError(str(error).replace("Table(floor=...)", "jfqi.regressors.Table(floor=...) in Python")) from None
-    solution = solve(model)
-    return solution.policy, solution.v, acts, {"regressor": "table", "status": "converged", "iterations": None}
+    solution = solve(Table().bind(counts, arguments.gamma).counted.mdp)
+    return solution.policy, solution.v, {"regressor": "table", "status": "converged", "iterations": None}
 
 
 def _fit_features(log: Log, arguments: argparse.Namespace) -> tuple[Columns, dict[str, Any]]:
     states = log.state
     if arguments.score is not None:
-        with options_as_flags():
-            states = read_states(arguments.score, log.features, arguments.encoding, arguments.decimal)
+        states = read_scored(arguments.score, log.features, arguments.encoding, arguments.decimal)
     k = arguments.neighbours
     fit = _iterate(Kernel() if k is None else KNN(k), log, arguments)
     q = fit.predict(states)
@@ -108,7 +97,7 @@ def _fit_features(log: Log, arguments: argparse.Namespace) -> tuple[Columns, dic
     return policy, _method("kernel smoother" if k is None else f"{k} nearest neighbours", fit)
 
 
-def _iterate(regressor: Any, data: Any, arguments: argparse.Namespace) -> Fit:
+def _iterate(regressor: Learner, data: Log | Counts, arguments: argparse.Namespace) -> Fit:
     given = arguments.iterations is not None
     most = _MOST_ITERATIONS if arguments.gamma < 1 else _MOST_UNDISCOUNTED_ITERATIONS
     fit = fqi(regressor, data, arguments.gamma, arguments.iterations if given else most)
@@ -123,7 +112,7 @@ def _iterate(regressor: Any, data: Any, arguments: argparse.Namespace) -> Fit:
 
 
 def _method(regressor: str, fit: Fit) -> dict[str, Any]:
-    return {"regressor": regressor, "status": fit.status, "iterations": int(fit.steps)}
+    return {"regressor": regressor, "status": str(fit.status), "iterations": int(fit.steps)}
 
 
 def _progress(method: dict[str, Any]) -> str:
@@ -132,24 +121,20 @@ def _progress(method: dict[str, Any]) -> str:
 
 
 def _certify(log: Log, policy: Array, arguments: argparse.Namespace) -> Certificate:
-    with options_as_flags():
-        require_faithful(log)
+    require_faithful(log)
     if arguments.start is None and log.episode is None:
         raise InputError("The bounds need to know where episodes begin: give --start STATE, or --episode NAME.")
     if arguments.gamma == 1 and arguments.value_range is None:
         raise InputError("At gamma 1 the bounds need the range of any return: give --value-range LO HI.")
-    try:
-        return certify(
-            log,
-            arguments.gamma,
-            policy,
-            reward_range=tuple(arguments.reward_range),
-            value_range=arguments.value_range and tuple(arguments.value_range),
-            start=start_law(arguments.log, arguments.start, log.states),
-            delta=0.05 if arguments.delta is None else arguments.delta,
-        )
-    except ValueError as error:
-        raise InputError(str(error).replace("start=[S]", "--start STATE")) from None
+    return certify(
+        log,
+        arguments.gamma,
+        policy,
+        reward_range=tuple(arguments.reward_range),
+        value_range=arguments.value_range and tuple(arguments.value_range),
+        start=start_law(arguments.log, arguments.start, log.labels.states),
+        delta=0.05 if arguments.delta is None else arguments.delta,
+    )
 
 
 _CERTIFIED = (

@@ -1,16 +1,14 @@
 """The options that say how to read a model or a log."""
 
 import argparse
-import contextlib
-import re
-import shlex
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable
 from typing import Any
 
 from jfqi._base import InputError
-from jfqi._io.episodes import ALIGNMENTS
-from jfqi._io.log import Log, read_log
+from jfqi._io.log import read_log
 from jfqi._io.model import Model, read_mdp
+from jfqi._io.moves import ALIGNMENTS
+from jfqi._io.summary import Log
 
 
 def _column(meaning: str) -> dict[str, Any]:
@@ -18,29 +16,37 @@ def _column(meaning: str) -> dict[str, Any]:
 
 
 def _columns(meaning: str) -> dict[str, Any]:
-    return {"metavar": "NAMES", "type": lambda text: text.split(","), "help": f"{meaning}; commas part several"}
+    several = {"metavar": "NAMES", "action": "extend", "type": lambda text: text.split(",")}
+    return several | {"help": f"{meaning}; commas part several"}
 
 
 _SHARED: dict[str, dict[str, Any]] = {
     "state": _columns("the column of the state"),
     "action": _columns("the column of the action"),
-    "reward": _column("the reward"),
+    "reward": _column("the reward, or the array R"),
     "next_state": _columns("the column of the next state"),
     "done": _column("flags that mark true endings"),
+    "continues": _column("flags that are false or 0 at true endings, such as not_done"),
     "ignore": _columns("a column to set aside"),
-    "exact_labels": {"action": "store_true", "help": "keep labels such as a and A, or 07 and 7, apart"},
+    "exact_labels": {
+        "action": "store_true",
+        "help": "a and A, or 07 and 7, are two labels, and NA is one",
+    },
     "encoding": {"default": "utf-8", "help": "of a text file (default: utf-8)"},
     "decimal": {"choices": [".", ","], "metavar": "MARK", "help": "the decimal mark, where 1,234 cannot tell"},
 }
-_MODEL: dict[str, dict[str, Any]] = _SHARED | {
-    "probability": _column("the probability"),
+MODEL: dict[str, dict[str, Any]] = _SHARED | {
+    "probability": _column("the probability, or the array P"),
     "start": {"metavar": "STATE", "help": "the first state (default: any non-terminal one, uniformly)"},
-    "layout": {"choices": ["sas", "ass"], "help": "the axes of an array P, if there are as many actions as states"},
+    "layout": {
+        "choices": ["sas", "ass", "ssa"],
+        "help": "the axes of an array P, if S = A",
+    },
 }
-_LOG: dict[str, dict[str, Any]] = _SHARED | {
+LOG: dict[str, dict[str, Any]] = _SHARED | {
     "truncated": _column("flags that mark time limits"),
     "episode": _columns("the column that tells episodes apart"),
-    "step": _column("the step number or time, which orders an episode's rows"),
+    "step": _columns("the step number or time, which orders an episode's rows"),
     "states_are": {"choices": ["labels", "features"], "help": "default: features, if several columns or continuous"},
     "episode_ends": {"choices": ["terminal", "cut"], "help": "what episode ends are, where no flag says"},
     "time_limit": {"type": int, "metavar": "STEPS", "help": "episodes of this length were cut; shorter ones ended"},
@@ -48,57 +54,26 @@ _LOG: dict[str, dict[str, Any]] = _SHARED | {
 }
 
 
-def add_model_options(parser: argparse.ArgumentParser) -> None:
-    _add(parser, "reading the model (usual column names need no option)", _MODEL)
-
-
-def add_log_options(parser: argparse.ArgumentParser) -> None:
-    _add(parser, "reading the log (usual column names need no option)", _LOG)
+def add_reading_options(parser: argparse.ArgumentParser, options: dict[str, dict[str, Any]]) -> None:
+    group = parser.add_argument_group("reading the file (usual column names need no option)")
+    for name, settings in options.items():
+        group.add_argument(_flag(name), **settings)
 
 
 def load_model(arguments: argparse.Namespace) -> Model:
-    """Reads `arguments.model` with the discount `arguments.gamma`."""
-    with options_as_flags():
-        return read_mdp(arguments.model, gamma=arguments.gamma, **{name: getattr(arguments, name) for name in _MODEL})
+    return read_mdp(arguments.model, gamma=arguments.gamma, **{name: vars(arguments)[name] for name in MODEL})
 
 
 def load_log(arguments: argparse.Namespace) -> Log:
-    with options_as_flags():
-        return read_log(arguments.log, **{name: getattr(arguments, name) for name in _LOG})
+    return read_log(arguments.log, **{name: vars(arguments)[name] for name in LOG})
 
 
-@contextlib.contextmanager
-def options_as_flags() -> Iterator[None]:
-    """Rewrites a reader's advice for the shell: episode_ends='cut' becomes --episode-ends cut."""
-
-    def as_flag(match: re.Match[str]) -> str:
-        value = "" if match[2] == "True" else " " + shlex.quote(match[2].strip("'"))
-        return _flag(match[1]) + value
-
-    try:
-        yield
-    except ValueError as error:
-        raise InputError(re.sub(rf"(?<= )({'|'.join(_MODEL | _LOG)})=('[^']*'|\w+)", as_flag, str(error))) from None
-
-
-@contextlib.contextmanager
-def ids_as_labels(states: Sequence[Any]) -> Iterator[None]:
-    """The library's messages speak of "state 3"; the user knows that state by its label."""
-
-    def as_label(match: re.Match[str]) -> str:
-        return f"state {states[int(match[1])]}" if int(match[1]) < len(states) else match[0]
-
-    try:
-        yield
-    except ValueError as error:
-        raise InputError(re.sub(r"\bstate (\d+)\b", as_label, str(error))) from None
+def refuse_options(arguments: argparse.Namespace, names: Iterable[str], reason: str) -> None:
+    for name in names:
+        value = vars(arguments)[name]
+        if value is not False and value not in (None, _SHARED.get(name, {}).get("default")):
+            raise InputError(f"{_flag(name)} {reason}.")
 
 
 def _flag(name: str) -> str:
     return "--" + name.replace("_", "-")
-
-
-def _add(parser: argparse.ArgumentParser, title: str, options: dict[str, dict[str, Any]]) -> None:
-    group = parser.add_argument_group(title)
-    for name, settings in options.items():
-        group.add_argument(_flag(name), **settings)

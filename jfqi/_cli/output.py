@@ -64,13 +64,6 @@ def write_whole(writers: Mapping[str | Path, Callable[[Path], object]]) -> None:
                     draft.unlink()
 
 
-def require_not_an_input(path: str | Path | None, *inputs: str | Path | None) -> None:
-    """Refuses to write over a file that is read, under any of its names."""
-    for source in inputs if path is not None and Path(path).exists() else ():
-        if source is not None and Path(source).exists() and Path(source).samefile(path):  # type: ignore[arg-type]
-            raise InputError(f"{path} is also an input, and would be overwritten; write to another file.")
-
-
 def print_facts(facts: Iterable[tuple[str, object]]) -> None:
     for heading, text in facts:
         print(f"{heading:<18}{printable(text)}")

@@ -8,8 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from jfqi._base import Array, InputError
-from jfqi._cli.output import print_facts, printable, require_not_an_input, to_json, write_whole
+from jfqi._cli.output import print_facts, printable, to_json, write_whole
 from jfqi._io.files import FORMATS
+from jfqi._model.labels import Labels
 
 Columns = dict[str, Sequence[Any]]
 
@@ -31,40 +32,39 @@ def require_writable(out: str | None, *inputs: str | None) -> None:
     """Finds a bad --out before the work is done."""
     if out is None:
         return
-    require_not_an_input(out, *inputs)
-    if Path(out).suffix.lower() in (".json", ".gz", ".xlsx") or FORMATS.get(Path(out).suffix.lower(), "CSV") != "CSV":
+    for source in filter(None, inputs):
+        if Path(out).exists() and Path(source).exists() and Path(source).samefile(out):
+            raise InputError(f"{out} is also an input, and would be overwritten; write to another file.")
+    if Path(out).suffix.lower() == ".gz" or FORMATS.get(Path(out).suffix.lower(), "CSV") != "CSV":
         raise InputError(f"{out}: the policy is written as CSV, so give a name that ends in .csv.")
     if not Path(out).resolve().parent.is_dir():
         raise InputError(f"cannot write {out}: its folder does not exist.")
 
 
-def labelled(states: Sequence[Any], actions: Sequence[Any], policy: Array, value: Array, acts: Array) -> Columns:
+def labelled(labels: Labels, policy: Array, value: Array, acts: Array) -> Columns:
     """One row for each state that `acts`."""
     rows = acts.nonzero()[0]
     return {
-        "state": [states[state] for state in rows.tolist()],
-        "action": [actions[action] for action in policy[rows].tolist()],
+        "state": [labels.states.labels[state] for state in rows.tolist()],
+        "action": [labels.actions.labels[action] for action in policy[rows].tolist()],
         "value": (value[rows] + 0.0).tolist(),
     }
 
 
-def report(arguments: argparse.Namespace, policy: Columns, facts: list[tuple[str, str]], data: dict[str, Any]) -> None:
+def present(arguments: argparse.Namespace, policy: Columns, facts: list[tuple[str, str]], data: dict[str, Any]) -> None:
     """Writes the file first, so that nothing is printed of a run that then fails."""
-    size, guarded = len(policy["value"]), 0
-    if arguments.out is not None:
-        guarded = _write(arguments.out, policy, arguments.verbatim)
+    guarded = 0 if arguments.out is None else _write(arguments.out, policy, arguments.verbatim)
     if arguments.json:
         if arguments.out is None:
-            data = data | {
-                "policy": [dict(zip(policy, row, strict=True)) for row in zip(*policy.values(), strict=True)]
-            }
+            rows = zip(*policy.values(), strict=True)
+            data = data | {"policy": [dict(zip(policy, row, strict=True)) for row in rows]}
         print(to_json(data | {"out": arguments.out, "guarded_labels": guarded}))
         return
     print_facts(facts)
     if arguments.out is None:
         _show(policy)
         return
-    print_facts([("policy", f"{size:,} row(s) written to {arguments.out}")])
+    print_facts([("policy", f"{len(policy['value']):,} row(s) written to {arguments.out}")])
     if guarded:
         note = f"{guarded:,} would be formulas in a spreadsheet, so each has a ' before it; --verbatim leaves it out"
         print_facts([("guarded labels", note)])

@@ -18,8 +18,9 @@ _PATH_ENDS = 6
 
 def facts(analysis: Analysis, mdp: MDP, *, name: str, members: int, origin: str, seed: int) -> dict[str, Any]:
     """What `--json` prints. `words` reads nothing else, so the two cannot disagree."""
-    assumptions, fit, coverage = analysis.assumptions, analysis.fit, analysis.assumptions.coverage
-    states, actions = getattr(mdp, "states", range(mdp.num_states)), getattr(mdp, "actions", range(mdp.num_actions))
+    assumptions = analysis.assumptions
+    coverage = assumptions.coverage
+    fit = analysis.fit
     reached = coverage.worst_state >= 0
     return {
         "model": name,
@@ -46,8 +47,8 @@ def facts(analysis: Analysis, mdp: MDP, *, name: str, members: int, origin: str,
             "upper": coverage.upper,
             "state": dataclasses.asdict(coverage.state),
             "discounted": dataclasses.asdict(coverage.discounted),
-            "worst_state": states[coverage.worst_state] if reached else None,
-            "worst_action": actions[coverage.worst_action] if reached else None,
+            "worst_state": mdp.labels.states[coverage.worst_state] if reached else None,
+            "worst_action": mdp.labels.actions[coverage.worst_action] if reached else None,
             "worst_time": coverage.worst_time,
             "horizon": coverage.horizon,
             "slack": coverage.slack,
@@ -134,13 +135,15 @@ def _at_most(value: float) -> str:
 
 
 def _assumptions(facts: dict[str, Any]) -> dict[str, str]:
-    (r_lo, r_hi), (q_lo, q_hi), coverage = facts["reward_range"], facts["value_range"], facts["concentrability"]
+    coverage = facts["concentrability"]
+    rewards, values = ("[{:.4g}, {:.4g}]".format(*facts[name]) for name in ("reward_range", "value_range"))
     error = f"the inherent Bellman error (squared) is {_number(facts['inherent_bellman_error'])}"
-    lower, upper = _number(coverage["lower"]), _number(coverage["upper"])
+    lower = _number(coverage["lower"])
+    upper = _number(coverage["upper"])
     when = f"at time {coverage['worst_time']}" if coverage["worst_time"] >= 0 else "at a late time"
     worst = "" if coverage["worst_state"] is None else f", worst in state {coverage['worst_state']} {when}"
     return {
-        "ranges": f"rewards lie in [{r_lo:.4g}, {r_hi:.4g}], so values lie in [{q_lo:.4g}, {q_hi:.4g}]",
+        "ranges": f"rewards lie in {rewards}, so values lie in {values}",
         "realizability": "holds: Q* is a member"
         if facts["realizable"]
         else f"fails: the nearest member is {_number(facts['distance_to_class'])} from Q*",
@@ -153,7 +156,8 @@ def _assumptions(facts: dict[str, Any]) -> dict[str, str]:
 
 
 def _outcome(facts: dict[str, Any]) -> dict[str, str]:
-    cycle, errors = int(facts["cycle_length"]), facts["errors"]
+    cycle = int(facts["cycle_length"])
+    errors = facts["errors"]
     ending = {0: "no repeat yet", 1: "a fixed point"}.get(cycle, f"a cycle of length {cycle}")
     fresh = list(map(str, dict.fromkeys(facts["path"].tolist())))
     shown = fresh if len(fresh) <= 2 * _PATH_ENDS else [*fresh[:_PATH_ENDS], "...", *fresh[-_PATH_ENDS:]]
@@ -173,7 +177,8 @@ def _outcome(facts: dict[str, Any]) -> dict[str, str]:
 def _verdict(facts: dict[str, Any]) -> str:
     if facts["refusals"]:
         return f"No guarantee: {'; '.join(facts['refusals'])}. The exact quantities above still hold."
-    span, rows = _number(np.ptp(facts["value_range"])), facts["rows_to_say_anything"]
+    span = _number(np.ptp(facts["value_range"]))
+    rows = facts["rows_to_say_anything"]
     claim = f"Guarantee: except with probability {facts['delta']:g}, the loss is at most {_at_most(facts['bound'])}."
     if not facts["vacuous"]:
         return f"{claim} It is not vacuous: the range of the values alone gives {span}."

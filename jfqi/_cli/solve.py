@@ -2,23 +2,22 @@
 
 import argparse
 
-from jfqi._cli.inputs import add_model_options, ids_as_labels, load_model
-from jfqi._cli.policy import add_policy_options, labelled, report, require_writable
-from jfqi._io.names import quoted
+from jfqi._base.errors import quoted
+from jfqi._cli.inputs import MODEL, add_reading_options, load_model
+from jfqi._cli.policy import add_policy_options, labelled, present, require_writable
 from jfqi._model.planning import solve
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", metavar="MODEL", help="a table of state, action, next state, probability and reward")
     add_policy_options(parser)
-    add_model_options(parser)
+    add_reading_options(parser, MODEL)
 
 
 def run(arguments: argparse.Namespace) -> None:
     require_writable(arguments.out, arguments.model)
     model = load_model(arguments)
-    with ids_as_labels(model.states):
-        solution = solve(model)
+    solution = solve(model)
     terminal = [model.states[state] for state in model.terminal.nonzero()[0]]
     start = "the model's start" if arguments.start is None else f"state {arguments.start}"
     if arguments.start is None and (model.start[~model.terminal] == model.start.max()).all():
@@ -38,5 +37,5 @@ def run(arguments: argparse.Namespace) -> None:
         "gamma": arguments.gamma,
         "value": solution.value,
     }
-    policy = labelled(model.states, model.actions, solution.policy, solution.v, ~model.terminal)
-    report(arguments, policy, [(heading, str(text)) for heading, text in facts.items() if text], data)
+    policy = labelled(model.labels, solution.policy, solution.v, ~model.terminal)
+    present(arguments, policy, [(heading, str(text)) for heading, text in facts.items() if text], data)

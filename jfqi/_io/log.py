@@ -1,193 +1,207 @@
 """A user's file of past decisions, as a `Dataset`."""
 
 import re
-from collections.abc import Iterable, Mapping
-from typing import Any
+from collections.abc import Iterable, Sequence
+from typing import Any, Literal, TypedDict, Unpack, cast
 
 import numpy as np
 
-from jfqi._base import Array, InputError, record, static
+from jfqi._base import Float, InputError
 from jfqi._base.checks import as_count
-from jfqi._io.endings import settle_ends
-from jfqi._io.episodes import ALIGNMENTS, read_moves
-from jfqi._io.files import FilePath, read_table
-from jfqi._io.labels import encode
-from jfqi._io.names import Names, Parts, plain, quoted
-from jfqi._io.states import is_continuous, read_visited
-from jfqi._io.summary import Summary, summarise
-from jfqi._io.table import Table
-from jfqi._model.data import Dataset
+from jfqi._base.errors import option, quoted
+from jfqi._io.files import FilePath, read_sheet
+from jfqi._io.labels import Coded, encode, is_continuous, read_features, require_label, spread_vectors
+from jfqi._io.moves import ALIGNMENTS, Ends, MoveIds, Moves, Visited, read_moves, read_visited, settle_ends
+from jfqi._io.names import CLOCKS, USUAL, ColumnNames, Parts, name_both, plain
+from jfqi._io.order import in_time_order
+from jfqi._io.sheet import RowNumbers, Sheet
+from jfqi._io.summary import Log, Summary
+from jfqi._io.suspects import require_nothing_overlooked
 from jfqi._model.labels import Labels
-from jfqi._model.labels import Names as Ids
 from jfqi._model.mdp import require_table_fits
 
-COLUMNS = ("state", "action", "reward", "next_state", "done", "truncated", "episode", "step", "ignore")
+_CHOICES = {"states_are": ("labels", "features"), "episode_ends": ("terminal", "cut"), "alignment": tuple(ALIGNMENTS)}
+# In a log of steps, these tell episodes apart if no column is called so.
+_OWNER = re.compile(r"(patient|subject|user|customer|session|game|run|mdp|sequence)(id)?|id")
 _MOST_FRACTIONAL_ACTIONS = 100
 
 
-@record
-class Log(Dataset):
-    """A `Dataset` that remembers the user's labels, and what was read.
+class LogOptions(TypedDict, total=False):
+    """The keyword options of `read_log` and the `from_` functions. Those up to `ignore` name columns.
 
     Attributes:
-        states: The label of each state id; empty if states are features.
-        actions: The label of each action id.
-        features: The name of each feature; empty if states are labels.
-        summary: What was read, and what could not be used. Print it.
+        done: Flags that are true at an ending.
+        continues: In place of `done`, flags that are false or 0 at an ending.
+        truncated: Flags that are true where a time limit cut an episode.
+        episode: One or more columns that together tell episodes apart.
+        step: One or more that give the time, the coarsest first.
+        ignore: Columns that play no part, whatever they hold.
+        episode_ends: What the ends of episodes are, where no flag says.
+        time_limit: The number of steps at which episodes were cut; shorter ones ended.
+        alignment: In a log of steps, where a state's action and reward lie.
+        states: All the state labels, in the order of their ids.
+        actions: Likewise.
+        exact_labels: Whether "a" and "A" are different labels, and NA among numbers is a label.
     """
 
-    summary: Summary = static(kw_only=True, repr=False)
-
-    @property
-    def states(self) -> tuple[Any, ...]:
-        return self.labels.states.labels
-
-    @property
-    def actions(self) -> tuple[Any, ...]:
-        return self.labels.actions.labels
-
-    @property
-    def features(self) -> tuple[str, ...]:
-        return self.labels.features
-
-    @property
-    def doubt(self) -> str | None:
-        if self.summary.assumed_terminal:
-            return (
-                f"that {self.summary.assumed_terminal:,} state(s) never acted in are endings is only "
-                "a guess. Confirm it with episode_ends='terminal', or deny it with episode_ends='cut'."
-            )
-        if self.summary.unusable_rows and self.summary.endings:
-            return (
-                f"{self.summary.unusable_rows:,} step(s) lack a next state just because they did not "
-                "end, so endings look likelier than they are. Log each cut episode's final state."
-            )
-        return None
+    state: ColumnNames
+    action: ColumnNames
+    reward: str | None
+    next_state: ColumnNames
+    done: str | None
+    continues: str | None
+    truncated: str | None
+    episode: ColumnNames
+    step: ColumnNames
+    ignore: ColumnNames
+    states_are: Literal["labels", "features"] | None
+    episode_ends: Literal["terminal", "cut"] | None
+    time_limit: int | None
+    alignment: Literal["same-row", "next-row", "reward-next-row"] | None
+    states: Iterable[Any] | None
+    actions: Iterable[Any] | None
+    exact_labels: bool
 
 
-def read_log(path: FilePath, *, encoding: str = "utf-8", decimal: str | None = None, **options: Any) -> Log:
-    """Reads a log from a local CSV, TSV, Parquet, Arrow, JSON Lines, npz or HDF5 file.
+def read_log(
+    path: FilePath, *, encoding: str = "utf-8", decimal: str | None = None, **options: Unpack[LogOptions]
+) -> Log:
+    """Reads a log from a local CSV, JSON Lines, Parquet, Arrow, Excel, npz, HDF5 or MATLAB file.
 
     Rows are transitions if there is a next-state column, and otherwise steps of episodes. Usual column names are
     recognised. Where the file can mean two things, the error names the option that settles it.
 
     Args:
-        path: The file; its suffix names the format.
+        path: The file, whose suffix names the format; or a folder of Parquet parts.
         encoding: Of a text file.
         decimal: "." or ",", where numbers such as 1,234 cannot tell.
-        **options: `state`, `action`, `reward`, `next_state`, `done`, `truncated`, `episode` and `step` name
-            columns, and `ignore` sets some aside. `states_are` is "labels" or "features". `episode_ends` is
-            "terminal" or "cut", for ends that no flag explains; or `time_limit` is the number of steps at which
-            episodes were cut. `alignment` is "same-row", "next-row" or "reward-next-row": where a state's action
-            and reward lie. `states` and `actions` list all labels in the order of their ids. `exact_labels=True`
-            keeps labels such as "a" and "A" apart.
+        **options: See `LogOptions`.
     """
-    return log_of(read_table(path, named_columns(options), encoding, decimal), **options)
+    return log_of(read_sheet(path, _named_columns(options), encoding, decimal), options)
 
 
-def named_columns(options: Mapping[str, Any]) -> dict[str, Names]:
-    return {part: options[part] for part in COLUMNS if part in options}
+def log_of(sheet: Sheet, options: LogOptions) -> Log:
+    parts = _find_parts(sheet, sheet.parts(_named_columns(options)))
+    exact = options.get("exact_labels", False)
+    episode_ends = options.get("episode_ends")
+    time_limit = options.get("time_limit")
+    if time_limit is not None:
+        time_limit = as_count("time_limit", time_limit)
+        if episode_ends is not None:
+            both = f"{option('time_limit', time_limit)} and {option('episode_ends', episode_ends)}"
+            raise InputError(f"{both} both say how episodes end; give one of them.")
 
-
-def log_of(
-    table: Table,
-    *,
-    states_are: str | None = None,
-    episode_ends: str | None = None,
-    time_limit: int | None = None,
-    alignment: str | None = None,
-    states: Iterable[Any] | None = None,
-    actions: Iterable[Any] | None = None,
-    exact_labels: bool = False,
-    **named: Names,
-) -> Log:
-    _require_choice("states_are", states_are, ("labels", "features"))
-    _require_choice("episode_ends", episode_ends, ("terminal", "cut"))
-    _require_choice("alignment", alignment, tuple(ALIGNMENTS))
-    if unknown := set(named) - set(COLUMNS):
-        raise InputError(f"There is no option {quoted(sorted(unknown))}; see help(jfqi.read_log).")
-    if time_limit is not None and episode_ends is not None:
-        raise InputError("time_limit and episode_ends both say how episodes end; give one of them.")
-    time_limit = None if time_limit is None else as_count("time_limit", time_limit)
-
-    parts = Parts(table.source, table.frame.columns, named, table.unread)
-    action_labels, action = _actions(table, parts, exact_labels, actions)
-    reward = table.numbers(parts.need("reward")[0])
-    moves = read_moves(table, parts, _idle(action, action_labels, reward), reward, alignment)
-    _require_nothing_overlooked(table, parts, told=bool(episode_ends or time_limit))
-    table.require(~table.mask(moves.action) | (action >= 0), parts.need("action")[0], "each step needs an action")
-    paid = ~table.mask(moves.reward) | np.isfinite(reward)
-    table.require(paid, parts.need("reward")[0], "it must be a finite number")
-    visited = read_visited(table, parts, moves, states_are, states, exact_labels)
-    ends = settle_ends(table, parts, moves, visited, episode_ends, time_limit)
+    actions, (action,) = _actions(sheet, parts, exact, options.get("actions"))
+    reward = sheet.numbers(parts["reward"][0])
+    # A row has no action if that is blank, or if it says NA for the reward too.
+    absent = np.array([label in ("NA", "NaN", "nan") for label in actions.labels] + [False])
+    idle = (action < 0) | (absent[action] & np.isnan(reward))
+    moves = read_moves(sheet, parts, in_time_order(sheet, parts, exact), idle, reward, options.get("alignment"))
+    require_label(sheet, ~sheet.mask(moves.action) | (action >= 0), parts["action"][0], "each step needs an action")
+    sheet.require(~sheet.mask(moves.reward) | np.isfinite(reward), parts["reward"][0], "it must be a finite number")
+    visited = read_visited(sheet, parts, moves, options.get("states_are"), options.get("states"), exact)
+    require_nothing_overlooked(sheet, parts, moves, visited, episode_ends, time_limit)
+    ends = settle_ends(sheet, parts, moves, visited, episode_ends, time_limit)
 
     usable = visited.has_next | ends.done
     if not usable.any():
-        raise InputError(f"{table.source} has no transition: no row has a next state or ends its episode.")
-    action, reward = action[moves.action], reward[moves.reward]
+        raise InputError(f"{sheet.source} has no transition: no row has a next state or ends its episode.")
     keep = slice(None) if usable.all() else usable
-    following = visited.next_state if visited.features else np.maximum(visited.next_state, 0)
-    columns = (visited.state, action, reward, following, ends.done, ends.episode)
-    shape = (len(visited.labels), len(action_labels))
+    action = action[moves.action]
+    reward = reward[moves.reward]
     return Log(
-        *(None if column is None else column[keep] for column in columns),
-        allowed=None if visited.features else np.ones(require_table_fits(shape), bool),
-        labels=Labels(
-            Ids(visited.labels, states is not None), Ids(action_labels, actions is not None), visited.features
-        ),
-        summary=summarise(table, parts, moves, visited, ends, action, reward, len(action_labels)),
+        visited.state[keep],
+        action[keep],
+        reward[keep],
+        (visited.next_state if visited.features else np.maximum(visited.next_state, 0))[keep],
+        ends.done[keep],
+        None if ends.episode is None else ends.episode[keep],
+        allowed=None if visited.features else np.ones(require_table_fits((len(visited.names), len(actions))), bool),
+        labels=Labels(visited.names, actions, visited.features),
+        summary=_summarise(sheet, parts, moves, visited, ends, action, reward, len(actions)),
     )
 
 
-def _require_choice(name: str, value: str | None, choices: tuple[str, ...]) -> None:
-    if value is not None and value not in choices:
-        raise InputError(f"{name} is {value!r}; it must be one of {quoted(choices)}.")
+def read_scored(
+    path: FilePath, features: Sequence[str], encoding: str, decimal: str | None
+) -> Float[np.ndarray, "m d"]:
+    """The states of a file that has a log's `features` among its columns, in any order."""
+    sheet = read_sheet(path, {"state": features}, encoding, decimal)
+    stems = {plain(name.partition(mark)[0]) for name in features for mark in "[."}
+    sheet, _ = spread_vectors(sheet, [name for name in sheet.frame.columns if plain(name) in stems])
+    return read_features(sheet, sheet.parts({"state": features})["state"])
 
 
-def _actions(table: Table, parts: Parts, exact: bool, given: Iterable[Any] | None) -> tuple[tuple[Any, ...], Array]:
-    table, names = table.spread(parts.need("action"))
-    labels, (ids,) = encode(table, [names], exact, given)
-    if len(labels) > _MOST_FRACTIONAL_ACTIONS and any(is_continuous(table, name) for name in names):
+def _named_columns(options: LogOptions) -> dict[str, ColumnNames]:
+    """Checks the options, and returns those that name columns."""
+    if unknown := set(options) - LogOptions.__optional_keys__:
+        raise InputError(f"There is no option {quoted(sorted(unknown))}; see help(jfqi.LogOptions).")
+    for name, choices in _CHOICES.items():
+        if options.get(name) not in (None, *choices):
+            raise InputError(f"{name} is {options.get(name)!r}; it must be one of {quoted(choices)}.")
+    return {part: cast(ColumnNames, options.get(part)) for part in (*USUAL, "ignore")}
+
+
+def _find_parts(sheet: Sheet, parts: Parts) -> Parts:
+    parts = parts.finding("action", needed=True).finding("reward", needed=True).finding_states()
+    for part in ("episode", "first", "done", "truncated", "last"):
+        parts = parts.finding(part)
+    if parts["next_state"]:
+        # Transitions need an order only within episodes, and with flags of their own no date is worth refusing.
+        is_dated = all(plain(name) in CLOCKS for name in parts.usual("step"))
+        if not (parts["episode"] or parts["first"]):
+            return parts.giving("step", [])
+        return parts if is_dated and parts.flags_endings else parts.finding("step")
+    first, action, final = map(parts.columns.index, (parts["state"][0], parts["action"][0], parts["state"][-1]))
+    if "state" not in parts.named and first < action < final:
         raise InputError(
-            f"{table.source}: the actions in {quoted(names)} are continuous, with {len(labels):,} different "
+            f"{sheet.source}: {quoted(parts['state'])} may be one state's features, or a state and its next state. "
+            f"Name the first with {option('state', parts['state'])}, or the second with {name_both()}."
+        )
+    owners = [name for name in parts.free if _OWNER.fullmatch(plain(name))]
+    # An id that never repeats names rows.
+    owners = [name for name in owners if plain(name) != "id" or sheet.frame[name].n_unique() < len(sheet)]
+    return parts.giving("episode", parts["episode"] or owners).finding("step")
+
+
+def _actions(sheet: Sheet, parts: Parts, exact: bool, given: Iterable[Any] | None) -> Coded:
+    sheet, names = sheet.spread(parts["action"], by_name=True)
+    coded = encode(sheet, [names], exact, given)
+    if len(coded.names) > _MOST_FRACTIONAL_ACTIONS and any(is_continuous(sheet, name) for name in names):
+        raise InputError(
+            f"{sheet.source}: the actions in {quoted(names)} are continuous, with {len(coded.names):,} different "
             "values. FQI needs a finite set of actions: round them to a few levels."
         )
-    return labels, ids
+    return coded
 
 
-def _idle(action: Array, labels: tuple[Any, ...], reward: Array) -> Array:
-    """The rows with no action: blank ones, and those that say NA for the reward too."""
-    absent = np.array([label in ("NA", "NaN", "nan") for label in labels] + [False])
-    return (action < 0) | (absent[action] & np.isnan(reward))
-
-
-def _require_nothing_overlooked(table: Table, parts: Parts, told: bool) -> None:
-    """Stops at a column of unusual name that would change the log's meaning if it is what it seems."""
-    state, following = parts.states()
-    first, final = (parts.columns.index(name) for name in (state[0], state[-1]))
-    if not (following or "state" in parts.named) and first < parts.columns.index(parts.need("action")[0]) < final:
-        raise InputError(
-            f"{table.source}: {quoted(state)} may be one state's features, or a state and its next state. "
-            "Name them with state=NAMES and next_state=NAMES."
-        )
-    seen = _sample(table, state[0])
-    for name in parts.unused:
-        cells = _sample(table, name)
-        like_states = len(cells & seen) > max(2, len(cells | seen) / 2) and not parts.find("episode")
-        if not following and (
-            like_states or re.match(r"next(?!act)|(prev|previous|old|new|last)(s$|state|obs)", plain(name))
-        ):
-            raise InputError(
-                f"{table.source}: there is no next-state column, but {name!r} looks like a column of states. "
-                f"Name the two with state=NAME and next_state=NAME, or set it aside with ignore={name!r}."
-            )
-        if not (told or parts.find("done")) and {cell.strip().lower() for cell in cells} == {"true", "false"}:
-            raise InputError(
-                f"{table.source}: there is no done column, but {name!r} holds flags. If they mark endings, say "
-                f"done={name!r}; if not, ignore={name!r}."
-            )
-
-
-def _sample(table: Table, name: str) -> set[str]:
-    column = table.frame[name]
-    return set() if column.dtype.is_nested() else set(map(str, column.head(10_000).drop_nulls().to_list()))
+def _summarise(
+    sheet: Sheet, parts: Parts, moves: Moves, visited: Visited, ends: Ends, action: MoveIds, reward: RowNumbers, A: int
+) -> Summary:
+    usable = visited.has_next | ends.done
+    tried = np.zeros((len(visited.names), A), bool)
+    reached = np.zeros(len(visited.names), bool)
+    if visited.names:
+        tried[visited.state[usable], action[usable]] = True
+        reached[visited.next_state[usable & ~ends.done]] = True
+    acted_in = tried.any(1)
+    episodes = None if ends.episode is None else int(ends.episode[-1]) + 1
+    unusable = moves.state[~usable]
+    return Summary(
+        rows=len(sheet),
+        transitions=int(usable.sum()),
+        episodes=episodes,
+        mean_return=episodes and float(reward.sum()) / episodes,
+        endings=int(ends.done.sum()),
+        states=len(visited.names) or None,
+        features=len(visited.features) or None,
+        actions=A,
+        untried_pairs=int((~tried[acted_in]).sum()) if visited.names else None,
+        assumed_terminal=len(np.unique(visited.next_state[ends.assumed & visited.has_next])),
+        dead_ends=int((reached & ~acted_in).sum()),
+        unusable_rows=len(unusable),
+        unusable_at=sheet.place(*unusable[:6]) if len(unusable) else None,
+        alignment=moves.alignment,
+        columns=tuple((part, tuple(parts[part])) for part in USUAL if parts[part]),
+        unused_columns=tuple(dict.fromkeys([*parts.unused, *parts["ignore"], *sheet.unread])),
+    )

@@ -1,18 +1,21 @@
 """A user's file of transition probabilities, as an `MDP`."""
 
+import dataclasses
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from jfqi._base import Array, InputError, checks, record, static
-from jfqi._io.files import FilePath, format_of, read_arrays, read_table
-from jfqi._io.labels import encode, positions
-from jfqi._io.names import Names, Parts, plain, quoted
-from jfqi._io.table import Table
-from jfqi._model.labels import Labels
-from jfqi._model.labels import Names as Ids
+from jfqi._base import ArrayLike, Float, InputError, checks, record, static
+from jfqi._base.errors import option, quoted
+from jfqi._io.files import ARCHIVES, FilePath, format_of, read_arrays, read_sheet
+from jfqi._io.labels import encode, require_label, state_columns
+from jfqi._io.moves import Visited
+from jfqi._io.names import ColumnNames, Parts, listed, plain
+from jfqi._io.sheet import Sheet
+from jfqi._io.suspects import refuse_endings, spare_columns
+from jfqi._model.labels import Labels, Names
 from jfqi._model.mdp import MDP, require_table_fits
 
 _ARRAYS = {
@@ -48,21 +51,22 @@ class Model(MDP):
 def read_mdp(
     path: FilePath,
     *,
-    gamma: Array,
-    start: Any = None,
-    state: Names = None,
-    action: Names = None,
-    next_state: Names = None,
+    gamma: ArrayLike,
+    start: object = None,
+    state: ColumnNames = None,
+    action: ColumnNames = None,
+    next_state: ColumnNames = None,
     probability: str | None = None,
     reward: str | None = None,
     done: str | None = None,
-    ignore: Names = None,
+    continues: str | None = None,
+    ignore: ColumnNames = None,
     layout: str | None = None,
     exact_labels: bool = False,
     encoding: str = "utf-8",
     decimal: str | None = None,
 ) -> Model:
-    """Reads a model from a table with one row for each outcome, or from the arrays P and R of an npz or HDF5 file.
+    """Reads a model from a table with one row for each outcome, or from the arrays P and R of an archive.
 
     In a table, repeated rows add up, a pair with no row is barred, and a state with no row is terminal.
     Probabilities that do not sum to 1 are refused, never rescaled.
@@ -72,39 +76,43 @@ def read_mdp(
         gamma: The discount, in [0, 1].
         start: The label of the first state, or a mapping from labels to probabilities. By default it is
             uniform over non-terminal states.
-        state: The column of the state that is left, if its name is not a usual one.
-        action: Likewise.
-        next_state: Likewise.
-        probability: Likewise.
-        reward: Likewise.
-        done: Likewise, for the optional flags of outcomes that end the episode.
-        ignore: Columns to set aside.
-        layout: For arrays, the order of P's axes: "sas" or "ass". It is needed only if S = A.
-        exact_labels: Whether labels such as "a" and "A" are different ones.
+        state: The column of the state that is left, if its name is not a usual one; likewise `action`,
+            `next_state`, `done`, `continues` and `ignore`, as in `LogOptions`.
+        probability: The column of the probability, or the array P.
+        reward: The column of the reward, or the array R.
+        layout: The order of P's axes: "sas", "ass", or MATLAB's "ssa". It is needed only if S = A.
+        exact_labels: Whether "a" and "A" are different labels, and NA among numbers is a label.
         encoding: Of a text file.
         decimal: "." or ",", where numbers such as 1,234 cannot tell.
     """
-    path, gamma = Path(path), checks.as_gamma(gamma)
-    if format_of(path) in ("npz", "HDF5"):
+    path = Path(path)
+    gamma = checks.as_gamma(gamma)
+    named: dict[str, ColumnNames] = {"state": state, "action": action, "next_state": next_state, "reward": reward}
+    named |= {"probability": probability, "done": done, "continues": continues, "ignore": ignore}
+    if format_of(path) in ARCHIVES:
         arrays, unread = read_arrays(path)
-        if any(np.ndim(array) == 3 for array in arrays.values()):
-            return _of_arrays(str(path), arrays, unread, gamma, start, layout)
-    named: dict[str, Names] = {"state": state, "action": action, "next_state": next_state}
-    named |= {"probability": probability, "reward": reward, "done": done, "ignore": ignore}
-    table = read_table(path, named, encoding, decimal)
-    return _of_table(table, Parts(table.source, table.frame.columns, named, table.unread), gamma, start, exact_labels)
+        if any(np.ndim(array) == 3 or _is_cell_of_matrices(array) for array in arrays.values()):
+            return _of_arrays(path, arrays, unread, named, gamma, start, layout)
+    sheet = read_sheet(path, named, encoding, decimal)
+    parts = sheet.parts(named)
+    for part in ("probability", "reward", "action"):
+        parts = parts.finding(part, needed=True)
+    parts = parts.finding_states().finding("next_state", needed=True).finding("done")
+    return _of_sheet(sheet, parts, gamma, start, exact_labels)
 
 
-def _of_table(table: Table, parts: Parts, gamma: Array, start: Any, exact: bool) -> Model:
-    chance, paid = parts.need("probability")[0], parts.need("reward")[0]
-    acting, leaving, entering = parts.need("action"), parts.states()[0], parts.need("next_state")
-    probability, reward, done = table.finite(chance), table.finite(paid), table.flags(parts.find("done"))
-    states, (state, next_state) = encode(table, [leaving, entering], exact)
-    actions, (action,) = encode(table, [acting], exact)
-    table.require(probability >= 0, chance, "a probability cannot be negative")
-    table.require(state >= 0, leaving[0], "each outcome needs a state")
-    table.require(action >= 0, acting[0], "each outcome needs an action")
-    table.require((next_state >= 0) | done, entering[0], "an outcome that is not flagged as done needs a next state")
+def _of_sheet(sheet: Sheet, parts: Parts, gamma: ArrayLike, start: object, exact: bool) -> Model:
+    probability = sheet.finite(parts["probability"][0])
+    reward = sheet.finite(parts["reward"][0])
+    done = sheet.endings(parts)
+    sheet, columns = state_columns(sheet, parts, as_labels=True)
+    states, (state, next_state) = encode(sheet, columns, exact)
+    actions, (action,) = encode(sheet, [parts["action"]], exact)
+    labels = Labels(states, actions)
+    sheet.require(probability >= 0, parts["probability"][0], "a probability cannot be negative")
+    require_label(sheet, state >= 0, columns[0][0], "each outcome needs a state")
+    require_label(sheet, action >= 0, parts["action"][0], "each outcome needs an action")
+    require_label(sheet, (next_state >= 0) | done, columns[1][0], "an outcome that is not done needs a next state")
 
     shape = require_table_fits((len(states), len(actions)))
     pair = state * shape[1] + action
@@ -112,70 +120,84 @@ def _of_table(table: Table, parts: Parts, gamma: Array, start: Any, exact: bool)
     wrong = np.abs(total - 1) > checks.SUM_TOLERANCE
     if wrong.any():
         row = int(np.argmax(wrong))
-        where = table.place(*np.flatnonzero(pair == pair[row])[:6])
+        where = sheet.place(*np.flatnonzero(pair == pair[row])[:6])
         problem = f"probabilities sum to {total[row]:.8g}, not 1 ({where})."
         if total[row] == 0:
             problem = (
-                f"every probability is 0 ({where}). If the action is barred, leave out its rows; "
-                "if the state is terminal, leave out all the rows that start from it."
+                f"every probability is 0 ({where}). If the action is barred, leave out its rows. If it pays its reward "
+                "and ends the episode, give it probability 1 and a terminal next state: a new label, with no rows."
             )
         elif parts.unused and total[row] > 1:
             problem += f" Not used: column {quoted(parts.unused)}. If it tells models apart, keep one model's rows."
-        raise InputError(f"{table.source}: state {states[state[row]]}, action {actions[action[row]]}: {problem}")
+        raise InputError(f"{sheet.source}: {labels.pair(state[row], action[row])}: {problem}")
+    if not parts.flags_endings:
+        visited = Visited(state, next_state, ~done, states)
+        refuse_endings(parts, spare_columns(sheet, parts), np.arange(len(sheet)), np.zeros_like(done), visited)
 
     outcomes = (state, action, np.where(next_state < 0, state, next_state), probability, reward, done)
-    mdp = MDP.from_outcomes(*outcomes, gamma=gamma, start=start_law(table.source, start, states), shape=shape)
-    return _labelled(mdp, states, actions, (*parts.unused, *table.unread))
+    mdp = MDP.from_outcomes(*outcomes, gamma=gamma, start=start_law(sheet.source, start, states), shape=shape)
+    return _labelled(mdp, labels, (*parts.unused, *sheet.unread))
+
+
+def _is_cell_of_matrices(array: Any) -> bool:
+    """MATLAB's way to hold one matrix, often sparse, for each action."""
+    return isinstance(array, np.ndarray) and array.dtype == object and array.size > 0 and np.ndim(array.flat[0]) == 2
 
 
 def _of_arrays(
-    source: str, arrays: dict[str, Array], unread: dict[str, str], gamma: Array, start: Any, layout: str | None
+    path: Path,
+    arrays: dict[str, Any],
+    unread: dict[str, str],
+    named: Mapping[str, ColumnNames],
+    gamma: ArrayLike,
+    start: object,
+    layout: str | None,
 ) -> Model:
     found = {}
+    chosen = {"P": "probability", "R": "reward", "terminal": "done"}
     for part, usual in _ARRAYS.items():
-        names = [name for name in (*arrays, *unread) if plain(name) in usual]
-        if len(names) > 1 or (not names and part in ("P", "R")):
-            raise InputError(f"{source}: exactly one array must be named {part}, but there are {quoted(arrays)}.")
+        wanted = set(map(plain, listed(named.get(chosen.get(part, "")))))
+        names = [name for name in (*arrays, *unread) if plain(name) in (wanted or usual)]
+        names = [name for name in names if name not in listed(named["ignore"])]
+        if len(names) > 1 or (not names and (wanted or part in ("P", "R"))):
+            mend = f" Name it with {option(chosen[part])}." if part in chosen else ""
+            raise InputError(f"{path}: exactly one array must be {part}, but there are {quoted(arrays)}.{mend}")
         if names and names[0] in unread:
-            raise InputError(f"{source}: {names[0]!r} {unread[names[0]]}.")
+            raise InputError(f"{path}: {names[0]!r} {unread[names[0]]}.")
         if names:
-            found[part] = arrays.pop(names[0])
-    shape = np.shape(found["P"])
-    if len(shape) != 3:
-        raise InputError(f"{source}: P has shape {shape}, but must be [S, A, S] or [A, S, S].")
-    if layout is None and shape[0] == shape[1] > 1:
-        raise InputError(
-            f"{source}: P has shape {shape}, which cannot tell states from actions. "
-            "Say layout='sas' for [S, A, S], or layout='ass' for [A, S, S]."
-        )
-    if start is not None:
-        found["start"] = start_law(source, start, tuple(range(shape[2])))
+            array = arrays.pop(names[0])
+            found[part] = list(array) if _is_cell_of_matrices(array) else array
+    if isinstance(found["P"], list):
+        layout = "ass"
+    elif layout is None and format_of(path) == "MATLAB" and len(set(found["P"].shape[:2])) == 1:
+        if len(set(found["P"].shape)) == 1:
+            ways = " or ".join(f"{option('layout', way)}" for way in ("ssa", "sas", "ass"))
+            raise InputError(f"{path}: P cannot tell states from actions. Say {ways}; the first is P(s, s', a).")
+        layout = "ssa"
+    if layout == "ssa":
+        found |= {part: np.swapaxes(found[part], 1, 2) for part in "PR" if np.ndim(found[part]) == 3}
+        layout = "sas"
     try:
-        mdp = MDP.from_arrays(**found, gamma=gamma, layout=layout or ("sas" if shape[0] == shape[2] else "ass"))
-    except ValueError as error:
-        raise InputError(f"{source}: {error}") from None
-    return _labelled(mdp, tuple(range(mdp.num_states)), tuple(range(mdp.num_actions)), (*arrays, *unread))
+        mdp = MDP.from_arrays(**found, gamma=gamma, layout=layout)
+    except InputError as error:
+        raise InputError(f"{path}: {error}") from None
+    labels = Labels(Names(tuple(range(mdp.num_states))), Names(tuple(range(mdp.num_actions))))
+    if (law := start_law(str(path), start, labels.states)) is not None:
+        mdp = dataclasses.replace(mdp, start=checks.as_law("start", law, law.shape, "[S]")[0])
+    return _labelled(mdp, labels, (*arrays, *unread))
 
 
-def start_law(source: str, start: Any, states: tuple[Any, ...]) -> Array:
-    """The law `[S]` that a label, or a mapping from labels to probabilities, stands for; None for None."""
+def start_law(source: str, start: object, states: Names) -> Float[np.ndarray, " S"] | None:
+    """The law that a label, or a mapping from labels to probabilities, stands for; None for None."""
     if start is None:
         return None
     weights = start if isinstance(start, Mapping) else {str(start): 1.0}
-    ids = positions(weights, states)
+    ids = states.find(weights)
     if (ids < 0).any():
         absent = list(weights)[int(np.argmin(ids))]
-        raise InputError(f"{source}: the start {absent!r} is not one of its states: {quoted(states)}.")
+        raise InputError(f"{source}: the start {absent!r} is not one of its states: {quoted(states.labels)}.")
     return np.bincount(ids, list(weights.values()), len(states))
 
 
-def _labelled(mdp: MDP, states: tuple[Any, ...], actions: tuple[Any, ...], unused: tuple[str, ...]) -> Model:
-    return Model(
-        mdp.outcomes,
-        mdp.mean_reward,
-        mdp.allowed,
-        mdp.start,
-        mdp.gamma,
-        unused,
-        labels=Labels(Ids(states), Ids(actions)),
-    )
+def _labelled(mdp: MDP, labels: Labels, unused: tuple[str, ...]) -> Model:
+    return Model(mdp.outcomes, mdp.mean_reward, mdp.allowed, mdp.start, mdp.gamma, unused, labels=labels)

@@ -1,10 +1,15 @@
 """The usual names of columns, and which column plays which part."""
 
+import dataclasses
 import functools
 import re
 from collections.abc import Iterable, Mapping, Sequence
+from typing import Self
 
-Names = str | Sequence[str] | None
+from jfqi._base import InputError
+from jfqi._base.errors import option, quoted
+
+ColumnNames = str | Sequence[str] | None
 
 _STATE = "state states s obs observation observations currentstate st"
 _FROM = "idstatefrom statefrom fromstate"
@@ -26,6 +31,7 @@ USUAL = {
             "done dones isdone",
             "finished ended gameover",
         ],
+        "continues": [],
         "truncated": ["truncated truncations truncation istruncated timeout timeouts timelimittruncated"],
         "first": ["episodestarts episodestart isfirst"],
         "last": ["last islast episodeend episodeends episodeterminals", "done dones isdone"],
@@ -34,11 +40,11 @@ USUAL = {
         "probability": ["probability probabilities prob transitionprobability", "p pr"],
     }.items()
 }
-# In a log of steps, these tell episodes apart if no column is called so.
-OWNER = re.compile(r"(patient|subject|user|customer|session|game|run|mdp|sequence)(id)?|id")
 CLOCKS = USUAL["step"][-1]
+KNOWN = frozenset(name for tiers in USUAL.values() for tier in tiers for name in tier)
+_SEVERAL = ("state", "next_state", "action", "episode", "step", "ignore")
 _FEATURE = re.compile(
-    r"(state|obs|observation|feature|feat)s?[\W_]+\w.*|(state|obs|observation|feature|feat|s|x|f)s?_?\d+"
+    r"\W*((state|obs|observation|feature|feat)s?[\W_]+\w.*|(state|obs|observation|feature|feat|s|x|f)s?_?\d+)"
 )
 
 
@@ -48,34 +54,62 @@ def plain(name: str) -> str:
     return re.sub(r"[\W_]+", "", re.sub(r"(?<=\w)['′’_]$", "prime", name.strip().casefold()))
 
 
-def listed(names: Names) -> list[str]:
+def listed(names: ColumnNames) -> list[str]:
     return [names] if isinstance(names, str) else list(names or ())
 
 
-def quoted(names: Iterable[object], most: int = 12) -> str:
-    shown = [repr(name[:60] if isinstance(name, str) else name) for name in names]
-    return ", ".join(shown[:most]) + (f" and {len(shown) - most:,} more" if len(shown) > most else "")
-
-
-def known(named: Mapping[str, Names]) -> set[str]:
+def known_names(named: Mapping[str, ColumnNames]) -> frozenset[str]:
     """Every plain name by which a header can be told from a title."""
-    usual = {name for tiers in USUAL.values() for tier in tiers for name in tier}
-    return usual | {plain(name) for names in named.values() for name in listed(names)}
+    return KNOWN | {plain(name) for names in named.values() for name in listed(names)}
 
 
+def twins(columns: Iterable[str], among: Iterable[str]) -> dict[str, str]:
+    """The columns that hold these ones' next values: `next_x`, `x_next`, `x'`, `state_next_0` or `sp0`."""
+    others = {plain(column): column for column in among}
+    found = {}
+    for column in columns:
+        name = plain(column)
+        stem = name.rstrip("0123456789")
+        number = name.removeprefix(stem)
+        forms = [f"next{name}", f"new{name}", f"{name}next", f"{name}prime", f"{stem}next{number}"]
+        if stem == "s":
+            forms += [f"sp{number}", f"ns{number}"]
+        if present := [others[form] for form in forms if form in others]:
+            found[column] = present[0]
+    return found
+
+
+@dataclasses.dataclass(frozen=True)
 class Parts:
-    """Hands out a table's columns, each to at most one part."""
+    """The columns that play each part: `parts["reward"]` is a list, which is empty if there is none.
 
-    def __init__(
-        self, source: str, columns: Sequence[str], named: Mapping[str, Names], unread: Iterable[str] = ()
-    ) -> None:
-        self.source, self.columns = source, list(columns)
-        named = {**named, "ignore": [name for name in listed(named.get("ignore")) if name not in unread]}
-        self.taken = {part: [self._match(part, name) for name in listed(names)] for part, names in named.items()}
-        self.named = {part for part, chosen in self.taken.items() if chosen}
-        for part, chosen in self.taken.items():
-            if len(chosen) > 1 and part not in ("state", "next_state", "action", "episode", "ignore"):
-                raise ValueError(f"{source}: {part} takes one column, not {quoted(chosen)}.")
+    Attributes:
+        named: The parts whose columns the user chose.
+    """
+
+    source: str
+    columns: list[str]
+    taken: Mapping[str, list[str]]
+    named: frozenset[str]
+
+    @classmethod
+    def of(cls, source: str, columns: list[str], named: Mapping[str, ColumnNames]) -> Self:
+        def match(part: str, name: str) -> str:
+            close = [name] if name in columns else [other for other in columns if plain(other) == plain(name)]
+            if len(close) != 1:
+                raise InputError(f"{source}: {part} names the column {name!r}, but there are {quoted(columns)}.")
+            return close[0]
+
+        taken = {part: [match(part, name) for name in listed(names)] for part, names in named.items() if names}
+        for part, chosen in taken.items():
+            if len(chosen) > 1 and part not in _SEVERAL:
+                raise InputError(f"{source}: {part} takes one column, not {quoted(chosen)}.")
+        if "done" in taken and "continues" in taken:
+            raise InputError(f"{source}: give {option('done')} or {option('continues')}, not both.")
+        return cls(source, columns, taken, frozenset(taken))
+
+    def __getitem__(self, part: str) -> list[str]:
+        return self.taken.get(part, [])
 
     @property
     def free(self) -> list[str]:
@@ -87,63 +121,61 @@ class Parts:
         """The free columns, but for the index that a data frame leaves behind."""
         return [column for column in self.free if not re.fullmatch(r"(unnamed|indexlevel)\d+", plain(column))]
 
-    def find(self, part: str) -> list[str]:
-        """The columns that the user named for a part, or else the one with a usual name, or else none."""
-        for tier in USUAL[part]:
-            if self.taken.get(part):
-                break
-            self.taken[part] = [column for column in self.free if plain(column.removesuffix(" (again)")) in tier]
-            if len(self.taken[part]) > 1:
-                raise ValueError(
-                    f"{self.source}: each of {quoted(self.taken[part])} could be the {part} column. "
-                    f"Choose one with {part}=NAME, or set one aside with ignore=NAME."
-                )
-        return self.taken[part]
+    @property
+    def flags_endings(self) -> bool:
+        return bool(self["done"] or self["continues"])
 
-    def need(self, part: str) -> list[str]:
-        if not self.find(part):
-            raise ValueError(
+    def adding(self, part: str, name: str) -> str:
+        """The option that gives a part one more column."""
+        return option(part, [*self[part], name] if self[part] else name)
+
+    def giving(self, part: str, columns: Iterable[str]) -> Self:
+        return dataclasses.replace(self, taken={**self.taken, part: list(columns)})
+
+    def usual(self, part: str) -> list[str]:
+        """The free columns of the best tier of a part's usual names."""
+        free = self.free
+        tiers = ([name for name in free if plain(name.removesuffix(" (again)")) in tier] for tier in USUAL[part])
+        return next(filter(None, tiers), [])
+
+    def finding(self, part: str, needed: bool = False) -> Self:
+        """Gives a part that has no column the one with a usual name, if there is one."""
+        if self[part] or (part == "done" and self["continues"]):
+            return self
+        found = self.usual(part)
+        if len(found) > 1:
+            together = f" If they count together, name them all, the coarsest first: {option(part, found)}."
+            raise InputError(
+                f"{self.source}: each of {quoted(found)} could be the {part} column."
+                f"{together * (part in ('episode', 'step'))} If just one is, choose it with {option(part)}."
+            )
+        if needed and not found:
+            raise InputError(
                 f"{self.source}: no {part} column among {quoted(self.columns)}. "
-                f"Name it with {part}=NAME; a text file needs a header line."
+                f"Name it with {option(part)}; a text file needs a header line."
             )
-        return self.taken[part]
+        return self.giving(part, found)
 
-    def states(self) -> tuple[list[str], list[str]]:
-        """The columns of the state, one or several, and those of the next state, if there are any."""
-        if not self.find("state"):
-            twins = self._twins(self.free)
-            later = set(twins.values())
-            self.taken["state"] = [
-                column
-                for column in self.free
-                if column not in later and (column in twins or _FEATURE.fullmatch(column.casefold()))
-            ]
-        state = self.need("state")
-        if not self.taken.get("next_state"):
-            self.taken["next_state"] = list(self._twins(state).values())
-        following = self.find("next_state") if len(state) == 1 else self.taken["next_state"]
-        if len(following) not in (0, len(state)):
-            raise ValueError(
-                f"{self.source}: the state is {quoted(state)}, but the next state is {quoted(following)}. "
-                "Name as many columns for each, with state=NAMES and next_state=NAMES."
+    def finding_states(self) -> Self:
+        """Finds the state's columns, and in the same order those of the next state, if there are any."""
+        parts = self.finding("state")
+        if not parts["state"]:
+            pairs = twins(self.free, self.free)
+            features = [name for name in self.free if name in pairs or _FEATURE.fullmatch(name.casefold())]
+            parts = self.giving("state", [name for name in features if name not in pairs.values()])
+        state = parts.finding("state", needed=True)["state"]
+        following = list(twins(state, parts["next_state"] or parts.free).values())
+        if not parts["next_state"] or set(following) == set(parts["next_state"]):
+            parts = parts.giving("next_state", following)
+        if len(state) == 1:
+            parts = parts.finding("next_state")
+        if len(parts["next_state"]) not in (0, len(state)):
+            raise InputError(
+                f"{self.source}: the state is {quoted(state)}, but the next state is {quoted(parts['next_state'])}. "
+                f"Name as many columns for each, with {name_both()}."
             )
-        return state, following
+        return parts
 
-    def _twins(self, columns: list[str]) -> dict[str, str]:
-        """The columns that hold these ones' next values: `next_x`, `x_next`, `x'`, `state_next_0` or `sp0`."""
-        free, twins = {plain(column): column for column in self.free}, {}
-        for column in columns:
-            name = plain(column)
-            stem = name.rstrip("0123456789")
-            number = name.removeprefix(stem)
-            forms = [f"next{name}", f"new{name}", f"{name}next", f"{name}prime", f"{stem}next{number}"]
-            forms += [f"sp{number}", f"ns{number}"] if stem == "s" else []
-            if found := [free[form] for form in forms if form in free]:
-                twins[column] = found[0]
-        return twins
 
-    def _match(self, part: str, name: str) -> str:
-        close = [name] if name in self.columns else [other for other in self.columns if plain(other) == plain(name)]
-        if len(close) != 1:
-            raise ValueError(f"{self.source}: {part} names the column {name!r}, but there are {quoted(self.columns)}.")
-        return close[0]
+def name_both() -> str:
+    return f"{option('state', placeholder='NAMES')} and {option('next_state', placeholder='NAMES')}"

@@ -1,111 +1,147 @@
-"""Puts a table's rows in the order of time, episode by episode."""
+"""Puts a sheet's rows in the order of time, episode by episode."""
 
+from __future__ import annotations
+
+import itertools
 from typing import NamedTuple
 
 import numpy as np
 
-from jfqi._base import Array, InputError
-from jfqi._io.labels import groups
-from jfqi._io.names import CLOCKS, OWNER, Parts, plain
-from jfqi._io.table import Table, distinct
+from jfqi._base import InputError
+from jfqi._base.errors import option
+from jfqi._io.labels import encode, require_label
+from jfqi._io.lazy import pl
+from jfqi._io.names import CLOCKS, Parts, plain
+from jfqi._io.sheet import RowIds, RowMask, RowNumbers, Sheet, distinct
 
 _DATE = r"^\s*\d+([-/.]\d+[-/.]|:)\d|^\s*\d{4}-\d|\p{L}{3}.*\d\d"
+_YEAR_FIRST = r"^\s*\d{4}[-/]\d\d?([-/]\d|$)"
+_DAYS = ("%d %m %Y", "%m %d %Y", "%d %B %Y", "%B %d %Y")
+_HOURS = ("", " %H:%M", " %H:%M:%S", " %I:%M %p", " %I:%M:%S %p")
 
 
 class Order(NamedTuple):
-    """The table's rows in the order of time, episode by episode.
+    """The sheet's rows in the order of time, episode by episode.
 
     Attributes:
-        rows: Positions in the table, `[n]`.
+        rows: Positions in the sheet.
         starts: Whether each opens an episode, flags of endings aside.
         gaps: Whether steps are missing just before each.
-        is_marked: Whether the table tells episodes apart.
+        is_marked: Whether the sheet tells episodes apart.
+        key: For each row of the sheet, a number for what its episode columns hold.
+        time: Likewise for its step columns, if there are any.
+        is_counted: Whether step numbers vouch that each row follows the one before it.
     """
 
-    rows: Array
-    starts: Array
-    gaps: Array
+    rows: RowIds
+    starts: RowMask
+    gaps: RowMask
     is_marked: bool
+    key: RowIds
+    time: RowNumbers | None = None
+    is_counted: bool = False
 
 
-def in_time_order(table: Table, parts: Parts, linked: bool) -> Order:
-    """`linked` says that a row's next state is in the following row, so that the order must be right."""
-    if linked and not parts.find("episode"):
-        owners = [name for name in parts.free if OWNER.fullmatch(plain(name))]
-        # An id that never repeats names rows.
-        parts.taken["episode"] = [
-            name for name in owners if plain(name) != "id" or table.frame[name].n_unique() < len(table)
-        ]
-    starts, is_marked = table.flags(parts.find("first")), bool(parts.find("episode") or parts.find("first"))
-    episode = groups(table, parts.find("episode")) if parts.find("episode") else np.cumsum(starts, dtype=np.int32)
-    rows: Array = np.arange(len(table), dtype=np.int32)
-    if (episode[1:] < episode[:-1]).any():
-        rows = np.argsort(episode, kind="stable")
-    order = Order(rows, _changes(episode[rows]), np.zeros(len(table), bool), is_marked)
-    if (linked or is_marked) and parts.find("step"):
-        if linked or plain(parts.find("step")[0]) not in CLOCKS or "step" in parts.named or not parts.find("done"):
-            order = _by_step(table, parts, order, linked)
-        else:
-            # Transitions with their own flags need no order, so their dates are not worth refusing.
-            parts.taken["step"] = []
-    return order._replace(starts=order.starts | starts[order.rows])
+def in_time_order(sheet: Sheet, parts: Parts, exact: bool) -> Order:
+    firsts = sheet.flags(parts["first"])
+    key = np.cumsum(firsts, dtype=np.int32)
+    if parts["episode"]:
+        key = np.zeros(len(sheet), np.int32)
+    for name in parts["episode"]:
+        labels, (ids,) = encode(sheet, [[name]], exact)
+        require_label(sheet, ids >= 0, name, "every row needs its episode")
+        key = distinct(pl.Series(key.astype(np.int64) * len(labels) + ids))[1]
+    rows: RowIds = np.arange(len(sheet), dtype=np.int32)
+    if (key[1:] < key[:-1]).any():
+        rows = np.argsort(key, kind="stable")
+    starts = np.diff(key[rows], prepend=-1) != 0
+    order = Order(rows, starts, np.zeros(len(sheet), bool), bool(parts["episode"] or parts["first"]), key)
+    if parts["step"]:
+        order = _by_step(sheet, parts, order)
+    return order._replace(starts=order.starts | firsts[order.rows])
 
 
-def _changes(values: Array) -> Array:
-    return np.append(True, values[1:] != values[:-1])
-
-
-def _by_step(table: Table, parts: Parts, order: Order, linked: bool) -> Order:
-    rows, starts, gaps, is_marked = order
-    name = parts.find("step")[0]
-    time, is_date = _times(table, name)
+def _by_step(sheet: Sheet, parts: Parts, order: Order) -> Order:
+    rows, starts, gaps, is_marked, key, *_ = order
+    name = parts["step"][0]
+    time, is_date = _times(sheet, parts)
     given = time[~np.isnan(time)]
-    is_counter = plain(name) not in CLOCKS and not is_date and (given % 1 == 0).all()
+    is_counter = plain(name) not in CLOCKS and not is_date and bool((given % 1 == 0).all())
     # A row with no time, such as one that only closes an episode, keeps its place.
     filled = np.where(starts & np.isnan(time[rows]), -np.inf, time[rows])
     filled = filled[np.maximum.accumulate(np.where(np.isnan(filled), 0, np.arange(len(rows))))]
     goes_back = ((filled[1:] < filled[:-1]) & ~starts[1:]).any()
     if not is_marked and len(np.unique(given)) < len(given):
         restarts = time[1:] <= filled[:-1] if is_counter else time[1:] < filled[:-1]
-        starts, is_marked = np.append(True, restarts), bool(restarts.any())
+        starts = np.append(True, restarts)
+        is_marked = bool(restarts.any())
     elif goes_back:
         rows = rows[np.lexsort((filled, np.cumsum(starts)))]
-    if not linked:
-        return Order(rows, starts, gaps, is_marked)
+    if parts["next_state"]:
+        return Order(rows, starts, gaps, is_marked, key, time)
 
     stride = np.where(starts[1:], np.nan, np.diff(time[rows]))
-    uneven = stride > np.min(stride, where=stride > 0, initial=np.inf)
     if is_counter:
-        mend = "its episode has this step twice. Name the columns that tell episodes apart with episode=NAMES"
-        table.require(~table.mask(rows[1:][stride == 0]), name, mend)
-        gaps = np.append(False, uneven)
+        mend = f"its episode has this step twice. Name all that tell episodes apart with {option('episode')}"
+        mend += f", or all that give the time with {option('step')}"
+        sheet.require(~sheet.mask(rows[1:][stride == 0]), name, mend)
+        gaps = np.append(False, stride > np.min(stride, where=stride > 0, initial=np.inf))
     is_surely_time = is_date or "step" in parts.named or plain(name) == "timestamp" or (stride == 1)[stride > 0].all()
     if goes_back and not is_surely_time:
         raise InputError(
-            f"{table.source}: column {name!r} is not in rising order. If it is the time of each row, say "
-            f"step={name!r}; if the rows are already in order, say ignore={name!r}."
+            f"{sheet.source}: column {name!r} is not in rising order. If it is the time of each row, say "
+            f"{option('step', name)}; if the rows are already in order, say {parts.adding('ignore', name)}."
         )
-    return Order(rows, starts, gaps, is_marked)
+    start_together = starts.sum() > 1 and np.ptp(time[rows[starts]]) == 0
+    is_counted = (start_together and not (stride == 0).any()) or (is_counter and order.is_marked)
+    return Order(rows, starts, gaps, is_marked, key, time, bool(is_counted))
 
 
-def _times(table: Table, name: str) -> tuple[Array, bool]:
-    """Numbers that rise with time, NaN where blank, and whether they come from dates."""
-    import polars as pl
+def _times(sheet: Sheet, parts: Parts) -> tuple[RowNumbers, bool]:
+    """Numbers that rise with time, NaN where blank, and whether they only give an order, as dates do."""
+    columns = [_time_column(sheet, parts, name) for name in parts["step"]]
+    if len(columns) == 1 and not columns[0].dtype.is_temporal():
+        return columns[0].to_numpy(), False
+    frame = pl.DataFrame([column.alias(str(k)) for k, column in enumerate(columns)])
+    rank = pl.struct(pl.all()).rank("dense").cast(pl.Float64)
+    time = frame.select(pl.when(pl.all_horizontal(pl.all().is_not_null())).then(rank)).to_series()
+    # A time of day starts again at midnight, so alone it proves no order.
+    return time.to_numpy(), frame.dtypes != [pl.Time]
 
-    column = table.frame[name]
-    if column.dtype == pl.String and column.str.contains(_DATE).any():
-        cells, index = distinct(column)
-        text = cells.str.strip_chars()
-        mend = f"write all dates alike, as 2024-01-31, or keep the file's order of rows with ignore={name!r}"
-        table.require(text.str.contains(r"^\d{4}[-/]\d\d?[-/]\d").fill_null(True).to_numpy()[index], name, mend)
-        try:
-            moments = text.str.to_datetime(strict=False, time_zone="UTC")
-        except pl.exceptions.ComputeError:
-            moments = text.clear(len(text))
-        table.require((moments.is_not_null() | text.is_null()).to_numpy()[index], name, mend)
-        column = moments.gather(index)
+
+def _time_column(sheet: Sheet, parts: Parts, name: str) -> pl.Series:
+    column = sheet.frame[name]
     if column.dtype.is_temporal():
-        return column.to_physical().rank("dense").cast(pl.Float64).to_numpy(), True
-    time = table.numbers(name)
-    table.require(~np.isinf(time), name, "it must be a finite number")
-    return time, False
+        return column
+    if column.dtype in (pl.Categorical, pl.Enum):
+        column = column.cast(pl.String)
+    if column.dtype != pl.String or not column.str.contains(_DATE).any():
+        time = sheet.numbers(name)
+        sheet.require(~np.isinf(time), name, "it must be a finite number")
+        return pl.Series(time).fill_nan(None)
+    cells, index = distinct(column)
+    readings = read_dates(cells)
+    mend = f"write all dates alike, as 2024-01-31; if the rows are already in order, say {parts.adding('ignore', name)}"
+    if not readings:
+        year_first = cells.str.contains(_YEAR_FIRST).fill_null(True).to_numpy()
+        sheet.require((year_first & ~year_first.all())[index], name, mend)
+    agree = readings[0].eq_missing(readings[-1]).to_numpy()
+    sheet.require(agree[index], name, f"the day may come first, or the month, so {mend}")
+    return readings[0].gather(index)
+
+
+def read_dates(cells: pl.Series) -> list[pl.Series]:
+    """Each way to read all the cells as dates, or as times of day."""
+    text = cells.str.strip_chars().replace("", None)
+    if text.str.contains(_YEAR_FIRST).all():
+        try:
+            readings = [text.str.replace(r"^\d{4}.\d\d?$", "${0}-01").str.to_datetime(strict=False, time_zone="UTC")]
+        except pl.exceptions.ComputeError:
+            return []
+    elif text.str.contains(r"\b\d{4}\b").all():
+        text = text.str.replace_all(r"[-/.,\s]+", " ")
+        forms = map("".join, itertools.product(_DAYS, _HOURS))
+        readings = [text.str.to_datetime(form, strict=False) for form in forms]
+    else:
+        readings = [text.str.to_time(form.strip(), strict=False) for form in _HOURS[1:]]
+    return [reading for reading in readings if reading.null_count() == text.null_count()]

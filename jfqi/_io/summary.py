@@ -1,15 +1,11 @@
-"""An account of what a reader found in a log."""
+"""A log that was read, with an account of what the reader found in it."""
 
 import dataclasses
+from typing import Any
 
-import numpy as np
-
-from jfqi._base import Array
-from jfqi._io.endings import Ends
-from jfqi._io.episodes import Moves
-from jfqi._io.names import USUAL, Parts, quoted
-from jfqi._io.states import Visited
-from jfqi._io.table import Table
+from jfqi._base import record, static
+from jfqi._base.errors import option, quoted
+from jfqi._model.data import Dataset
 
 _ALIGNMENTS = {
     None: "one transition in each row",
@@ -19,7 +15,7 @@ _ALIGNMENTS = {
 }
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, repr=False)
 class Summary:
     """What was read. Counts that do not apply are None.
 
@@ -80,36 +76,46 @@ class Summary:
         }
         return [(heading, str(text)) for heading, text in lines.items() if text]
 
-    def __str__(self) -> str:
+    def __repr__(self) -> str:
         return "\n".join(f"{heading:<18}{text}" for heading, text in self.lines())
 
 
-def summarise(
-    table: Table, parts: Parts, moves: Moves, visited: Visited, ends: Ends, action: Array, reward: Array, actions: int
-) -> Summary:
-    usable, untried, dead_ends = visited.has_next | ends.done, None, 0
-    if visited.labels:
-        tried, reached = np.zeros((len(visited.labels), actions), bool), np.zeros(len(visited.labels), bool)
-        tried[visited.state[usable], action[usable]] = reached[visited.next_state[usable & ~ends.done]] = True
-        acted_in = tried.any(1)
-        untried, dead_ends = int((~tried[acted_in]).sum()), int((reached & ~acted_in).sum())
-    episodes = None if ends.episode is None else int(ends.episode[-1]) + 1
-    unusable = moves.state[~usable]
-    return Summary(
-        rows=len(table),
-        transitions=int(usable.sum()),
-        episodes=episodes,
-        mean_return=episodes and float(reward.sum()) / episodes,
-        endings=int(ends.done.sum()),
-        states=len(visited.labels) or None,
-        features=len(visited.features) or None,
-        actions=actions,
-        untried_pairs=untried,
-        assumed_terminal=len(np.unique(visited.next_state[ends.assumed & visited.has_next])),
-        dead_ends=dead_ends,
-        unusable_rows=len(unusable),
-        unusable_at=table.place(*unusable[:6]) if len(unusable) else None,
-        alignment=moves.alignment,
-        columns=tuple((part, tuple(parts.taken[part])) for part in USUAL if parts.taken.get(part)),
-        unused_columns=(*parts.unused, *parts.taken["ignore"], *table.unread),
-    )
+@record
+class Log(Dataset):
+    """A `Dataset` that remembers the user's labels, and what was read.
+
+    Attributes:
+        states: The label of each state id; empty if states are features.
+        actions: The label of each action id.
+        features: The name of each feature; empty if states are labels.
+        summary: What was read, and what could not be used. Print it.
+    """
+
+    summary: Summary = static(kw_only=True, repr=False)
+
+    @property
+    def states(self) -> tuple[Any, ...]:
+        return self.labels.states.labels
+
+    @property
+    def actions(self) -> tuple[Any, ...]:
+        return self.labels.actions.labels
+
+    @property
+    def features(self) -> tuple[str, ...]:
+        return self.labels.features
+
+    @property
+    def doubt(self) -> str | None:
+        if self.summary.assumed_terminal:
+            return (
+                f"that {self.summary.assumed_terminal:,} state(s) never acted in are endings is only "
+                f"a guess. Confirm it with {option('episode_ends', 'terminal')}, "
+                f"or deny it with {option('episode_ends', 'cut')}."
+            )
+        if self.summary.unusable_rows and self.summary.endings:
+            return (
+                f"{self.summary.unusable_rows:,} step(s) lack a next state just because they did not "
+                "end, so endings look likelier than they are. Log each cut episode's final state."
+            )
+        return None

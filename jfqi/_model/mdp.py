@@ -84,7 +84,7 @@ class MDP:
         """Builds a model from arrays. Works under `jit` and `vmap`.
 
         Args:
-            P: Transition probabilities, `[S, A, S]` or `[A, S, S]`.
+            P: Transition probabilities, `[S, A, S]` or `[A, S, S]`; or a list of A sparse `[S, S]` matrices.
             R: Rewards, `[S, A]` or shaped like `P`. In `[S, A]` rewards, -inf bars the action.
             gamma: The discount, in [0, 1].
             start: The law of the first state, `[S]`; by default uniform over non-terminal states.
@@ -96,11 +96,7 @@ class MDP:
         (1, 2)
         """
         xp = namespace(P, R, terminal, allowed)
-        law = xp.asarray(as_numbers("P", P))
-        rewards = xp.asarray(as_numbers("R", R, np.float64))
-        if _layout_of(law, rewards, layout) == "ass":
-            law = law.swapaxes(0, 1)
-            rewards = rewards.swapaxes(0, 1) if rewards.ndim == 3 else rewards
+        law, rewards = _in_sas_order(P, R, layout, xp)
         S, A = law.shape[:2]
         if rewards.shape not in ((S, A), law.shape):
             raise InputError(f"R has shape {np.shape(R)}, but must be [S, A] = {(S, A)} or shaped like P.")
@@ -113,8 +109,7 @@ class MDP:
             playable.any(1) | ends,
             lambda s: f"state {s} has no allowed action; allow one, or mark the state as terminal.",
         )
-        keeps_zeros = law.size <= _KEEP_ZEROS or xp is not np
-        cell = xp.arange(law.size) if keeps_zeros else np.flatnonzero((law != 0) & playable[..., None])
+        cell = xp.arange(S * A * S) if S * A * S <= _KEEP_ZEROS or xp is not np else _played_cells(law, playable)
         pair, next_state = divmod(cell, S)
         played = playable.ravel()[pair]
         probability = xp.where(played, pick(law.ravel(), cell), 0).astype(np.float64)
@@ -197,6 +192,47 @@ def require_table_fits(shape: tuple[int, int]) -> tuple[int, int]:
     return S, A
 
 
+class _SparseCube:
+    """One sparse `[S, S]` matrix for each action, indexed as a flat `[S, A, S]` array is."""
+
+    ndim = 3
+
+    def __init__(self, name: str, matrices: Any) -> None:
+        import scipy.sparse
+
+        shapes = {np.shape(matrix) for matrix in matrices}
+        S = min(shapes)[0]
+        if shapes != {(S, S)}:
+            raise InputError(f"{name} must hold one [S, S] matrix for each action, but their shapes are {shapes}.")
+        self.shape = (S, len(matrices), S)
+        self.rows = scipy.sparse.hstack(list(map(scipy.sparse.csr_array, matrices)), "csr", np.float64)
+
+    def ravel(self) -> Self:
+        return self
+
+    def __getitem__(self, cell: np.ndarray) -> np.ndarray:
+        return self.rows[divmod(cell, self.rows.shape[1])]
+
+
+def _in_sas_order(P: Any, R: Any, layout: str | None, xp: Any) -> tuple[Any, Any]:
+    def is_sparse(given: Any) -> bool:
+        is_list = isinstance(given, list | tuple) or (isinstance(given, np.ndarray) and given.dtype == object)
+        return is_list and any(hasattr(matrix, "tocsr") for matrix in given)
+
+    law = _SparseCube("P", P) if is_sparse(P) else xp.asarray(as_numbers("P", P))
+    rewards = _SparseCube("R", R) if is_sparse(R) else xp.asarray(as_numbers("R", R, np.float64))
+    if not is_sparse(P) and _layout_of(law, rewards, layout or ("ass" if is_sparse(R) else None)) == "sas":
+        return law, rewards
+    law, rewards = (a if isinstance(a, _SparseCube) or a.ndim != 3 else a.swapaxes(0, 1) for a in (law, rewards))
+    return law, rewards
+
+
+def _played_cells(law: Any, playable: PairMask) -> np.ndarray:
+    if isinstance(law, _SparseCube):
+        return np.sort(np.ravel_multi_index(law.rows.nonzero(), law.rows.shape))
+    return np.flatnonzero((law != 0) & playable[..., None])
+
+
 def _layout_of(P: Array, R: Array, layout: str | None) -> str:
     if layout not in (None, "sas", "ass"):
         raise InputError(f"layout is {layout!r}; it must be 'sas' or 'ass'.")
@@ -236,7 +272,8 @@ def _assemble(given: Outcomes, allowed: PairMask, gamma: ArrayLike, start: Array
         (total != 0) | ~allowed,
         lambda s, a: (
             f"state {s}, action {a}: every probability is 0. If the action is barred, say so with `allowed`; "
-            "if the state ends the episode, say so with `terminal`. In a list of outcomes, leave them out."
+            "if the state ends the episode and pays nothing, say so with `terminal`. In a list of outcomes, leave "
+            "them out. To pay a reward and then end, lead to a new terminal state with probability 1."
         ),
     )
     valid &= require(

@@ -4,22 +4,25 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
-from jfqi._base import Array, InputError
-from jfqi._io.names import USUAL, plain
+from jfqi._base import Bool, Float, InputError, Int
+from jfqi._base.errors import option
+from jfqi._io.lazy import pl
+from jfqi._io.names import USUAL, ColumnNames, Parts, known_names, listed, plain
 
-if TYPE_CHECKING:
-    import polars as pl
+RowMask = Bool[np.ndarray, " rows"]
+RowIds = Int[np.ndarray, " rows"]
+RowNumbers = Float[np.ndarray, " rows"]
 
 MISSING = ["", "na", "n/a", "#n/a", "nan", "null", "none", "<na>"]
 _FLAGS = dict.fromkeys(["true", "t", "yes", "y"], "1") | dict.fromkeys(["false", "f", "no", "n"], "0")
 
 
 @dataclasses.dataclass(frozen=True)
-class Table:
+class Sheet:
     """The rows of a file or a frame.
 
     Attributes:
@@ -33,7 +36,7 @@ class Table:
 
     source: str
     frame: pl.DataFrame
-    lines: Array = None
+    lines: RowIds | None = None
     decimal: str | None = None
     separator: str | None = None
     unread: Mapping[str, str] = dataclasses.field(default_factory=dict)
@@ -41,12 +44,25 @@ class Table:
     def __len__(self) -> int:
         return self.frame.height
 
+    def parts(self, named: Mapping[str, ColumnNames]) -> Parts:
+        """The columns that the user named. Refuses a sheet with no rows, or one that lost an array that matters."""
+        ignored = listed(named.get("ignore"))
+        wanted = known_names(named) - set(map(plain, ignored))
+        for name, reason in self.unread.items():
+            if plain(name) in wanted:
+                mend = f"Mend it or, if it plays no part, say {option('ignore', [*ignored, name])}"
+                raise InputError(f"{self.source}: {name!r} {reason}. {mend}.")
+        if not len(self):
+            raise InputError(f"{self.source} has no rows.")
+        columns = self.frame.columns + [name for name in ignored if name in self.unread]
+        return Parts.of(self.source, columns, named)
+
     def place(self, *rows: int) -> str:
         numbers = [str(row if self.lines is None else self.lines[row]) for row in rows[:5]]
         unit = ("row" if self.lines is None else "line") + "s" * (len(rows) > 1)
         return f"{unit} {', '.join(numbers)}{', …' * (len(rows) > 5)}"
 
-    def require(self, holds: Array, column: str, mend: str) -> None:
+    def require(self, holds: RowMask, column: str, mend: str) -> None:
         """Refuses the first cell of a column at which `holds` fails."""
         if not holds.all():
             row = int(np.argmin(holds))
@@ -54,20 +70,19 @@ class Table:
             shown = "the cell is blank" if cell is None or not str(cell).strip() else f"found {str(cell)[:60]!r}"
             raise InputError(f"{self.source}: {self.place(row)}, column {column!r}: {shown}; {mend}.")
 
-    def mask(self, rows: Array) -> Array:
+    def mask(self, rows: RowIds) -> RowMask:
         """Flags for the given rows, among which -1 stands for none."""
         mask = np.zeros(len(self) + 1, bool)
         mask[rows] = True
         return mask[:-1]
 
-    def with_columns(self, columns: list[pl.Series]) -> Table:
+    def with_columns(self, columns: list[pl.Series]) -> Sheet:
         return dataclasses.replace(self, frame=self.frame.with_columns(columns))
 
-    def spread(self, columns: list[str]) -> tuple[Table, list[str]]:
-        """Gives each entry of a column of vectors or of records a column of its own."""
-        import polars as pl
-
-        table, names = self, []
+    def spread(self, columns: list[str], by_name: bool = False) -> tuple[Sheet, list[str]]:
+        """Gives each entry of a column of vectors or of records a column of its own. `by_name` sorts the fields."""
+        sheet = self
+        names = []
         for name in columns:
             column = self.frame[name]
             if not column.dtype.is_nested():
@@ -75,32 +90,32 @@ class Table:
                 continue
             if column.dtype == pl.Struct:
                 entries = [field.alias(f"{name}.{field.name}") for field in column.struct.unnest()]
+                if by_name:
+                    entries.sort(key=lambda entry: entry.name)
             else:
                 vectors = column.arr.to_list() if column.dtype == pl.Array else column
                 lengths = vectors.list.len().fill_null(0).to_numpy()
                 width = max(int(lengths[np.argmax(lengths > 0)]), 1)
                 self.require((lengths == width) | (lengths == 0), name, f"earlier rows have {width} entries")
                 entries = [vectors.list.get(k, null_on_oob=True).alias(f"{name}[{k}]") for k in range(width)]
-            table, inner = table.with_columns(entries).spread([entry.name for entry in entries])
+            sheet, inner = sheet.with_columns(entries).spread([entry.name for entry in entries], by_name)
             names += inner
-        return table, names
+        return sheet, names
 
     def scalars(self, name: str) -> pl.Series:
         """A column with one value in each row. Vectors of one entry count."""
-        import polars as pl
-
-        table, names = self.spread([name])
+        sheet, names = self.spread([name])
         if len(names) > 1:
             raise InputError(f"{self.source}: column {name!r} has {len(names)} values in each row, but needs one.")
-        column = table.frame[names[0]]
-        if column.dtype in (pl.Object, pl.Binary, pl.Duration):
+        column = sheet.frame[names[0]]
+        if column.dtype == pl.Binary:
+            return column.bin.encode("hex")
+        if column.dtype in (pl.Object, pl.Duration):
             raise InputError(f"{self.source}: column {name!r} must hold numbers or text, not {column.dtype} values.")
         return column
 
-    def numbers(self, name: str) -> Array:
+    def numbers(self, name: str) -> RowNumbers:
         """A column in float64, with NaN for missing values."""
-        import polars as pl
-
         column = self.scalars(name)
         if column.dtype.is_numeric() or column.dtype in (pl.Boolean, pl.Null):
             return column.cast(pl.Float64).to_numpy()
@@ -121,12 +136,13 @@ class Table:
     def _with_point(self, name: str, text: pl.Series) -> pl.Series:
         """Rewrites numbers with a decimal point and no mark between thousands."""
 
-        def matches(pattern: str) -> Array:
+        def matches(pattern: str) -> RowMask:
             return text.str.contains(pattern).fill_null(False).to_numpy()
 
-        mend = "say which mark is the decimal one, with decimal='.' or decimal=','"
+        mend = f"say which mark is the decimal one, with {option('decimal', '.')} or {option('decimal', ',')}"
         if self.decimal is None:
-            commas, points = matches(r"^[+-]?[\d.]*,[\d,.]+([eE][+-]?\d+)?$"), matches(r"^[+-]?\d*\.\d")
+            commas = matches(r"^[+-]?[\d.]*,[\d,.]+([eE][+-]?\d+)?$")
+            points = matches(r"^[+-]?\d*\.\d")
             marked = commas if commas.any() else points & (self.separator == ";")
             both_marks = commas.any() and (points | matches(r",.*[,.]")).any()
             if both_marks or matches(r"^[+-]?[1-9]\d{0,2}[.,]\d{3}$")[marked].all():
@@ -138,38 +154,51 @@ class Table:
         text = text.str.replace_all(f"[{group}]", "").zip_with(grouped, text.str.replace(f"[{group}]", "?"))
         return text.str.replace(",", ".", literal=True)
 
-    def finite(self, name: str, where: Array = True) -> Array:
+    def finite(self, name: str, where: RowMask | bool = True) -> RowNumbers:
         values = self.numbers(name)
         self.require(np.isfinite(values) | ~np.asarray(where), name, "it must be a finite number")
         return values
 
-    def flags(self, names: list[str], may_be_blank: Array = False) -> Array:
+    def flags(self, names: list[str], may_be_blank: RowMask | bool = False) -> RowMask:
         """A column of truth values; all false if `names` is empty."""
-        import polars as pl
-
         if not names:
             return np.zeros(len(self), bool)
         cells, index = distinct(self.scalars(names[0]))
-        text = cells.cast(pl.String).fill_null("").str.strip_chars().str.to_lowercase()
-        value = text.replace(_FLAGS).str.replace(r",0$", "").cast(pl.Float64, strict=False).to_numpy()
-        blank = text.is_in(MISSING).to_numpy()
+        value, blank = flag_values(cells)
         # A column that only ever says "true" leaves the other rows blank.
         excused = np.asarray(may_be_blank) | ((value == 1).any() and not (value == 0).any())
         readable = np.isin(value, (0, 1))[index] | (blank[index] & excused)
         self.require(readable, names[0], "a flag must be true, false, 1 or 0")
         return (value == 1)[index]
 
+    def endings(self, parts: Parts, may_be_blank: RowMask | bool = False) -> RowMask:
+        """The rows that `done` flags, or that `continues` does not."""
+        if not parts["continues"]:
+            return self.flags(parts["done"], may_be_blank)
+        (name,) = parts["continues"]
+        cells, index = distinct(self.scalars(name))
+        value, blank = flag_values(cells)
+        discount = np.max(value, initial=0, where=value <= 1)
+        readable = np.isin(value, (0, discount))[index] | (blank[index] & may_be_blank)
+        self.require(readable, name, "it must be false or 0 at an ending, and elsewhere true, 1 or one discount")
+        return (value == 0)[index]
 
-def distinct(column: pl.Series) -> tuple[pl.Series, Array]:
+
+def flag_values(cells: pl.Series) -> tuple[RowNumbers, RowMask]:
+    """Cells as numbers, with true as 1, false as 0 and other words as NaN; and which are blank."""
+    text = cells.cast(pl.String).fill_null("").str.strip_chars().str.to_lowercase()
+    value = text.replace(_FLAGS).str.replace(",", ".", literal=True).cast(pl.Float64, strict=False)
+    return value.to_numpy(), text.is_in(MISSING).to_numpy()
+
+
+def distinct(column: pl.Series) -> tuple[pl.Series, RowIds]:
     """The different cells of a column in the order of their first rows, and each row's place among them."""
-    import polars as pl
-
     if column.dtype == pl.String:
         codes = column.cast(pl.Categorical(pl.Categories.random())).to_physical()
     else:
         codes = column.cast(pl.UInt8).rank("dense") if column.dtype in (pl.Boolean, pl.Null) else column.rank("dense")
     slot = (codes + 1).fill_null(0).to_numpy()
-    first = np.full(int(slot.max()) + 1, len(slot), np.int32)
+    first = np.full(int(slot.max(initial=0)) + 1, len(slot), np.int32)
     np.minimum.at(first, slot, np.arange(len(slot), dtype=np.int32))
     order = np.argsort(first)[: np.count_nonzero(first < len(slot))]
     place = np.zeros(len(first), np.int32)
@@ -177,11 +206,10 @@ def distinct(column: pl.Series) -> tuple[pl.Series, Array]:
     return column.gather(first[order]), place[slot]
 
 
-def table_of_arrays(source: str, arrays: Mapping[str, Any], unread: Mapping[str, str] | None = None) -> Table:
+def sheet_of_arrays(source: str, given: Mapping[str, Any], unread: Mapping[str, str] | None = None) -> Sheet:
     """The arrays with one entry for each action, as columns. Observations of any shape become vectors."""
-    import polars as pl
-
-    arrays, unread = {name: np.asarray(array) for name, array in arrays.items()}, dict(unread or {})
+    arrays = {name: np.asarray(array) for name, array in given.items()}
+    unread = dict(unread or {})
     lengths = {name: len(array) for name, array in arrays.items() if array.ndim}
     acting = [length for name, length in lengths.items() if any(plain(name) in tier for tier in USUAL["action"])]
     rows = acting[0] if acting else max(lengths.values(), default=0)
@@ -189,11 +217,19 @@ def table_of_arrays(source: str, arrays: Mapping[str, Any], unread: Mapping[str,
     for name, array in arrays.items():
         if lengths.get(name) != rows:
             unread[name] = f"has shape {array.shape}, not one entry for each of the {rows:,} steps"
-        elif array.dtype.kind not in "biufUS":
+        elif array.dtype.kind not in "biufUS" and not array.dtype.names:
             unread[name] = f"holds values of type {array.dtype}"
         else:
-            text = array.dtype.kind == "S"
-            array = np.strings.decode(array, "utf-8") if text else array.astype(array.dtype.newbyteorder("="))
-            array = array.astype(np.float64) if array.dtype in (np.float16, np.longdouble) else array
-            columns.append(pl.Series(name, array.reshape(rows, -1) if array.ndim > 1 and rows else array.ravel()))
-    return Table(source, pl.DataFrame(columns), unread=unread)
+            columns.append(_as_series(name, array))
+    return Sheet(source, pl.DataFrame(columns), unread=unread)
+
+
+def _as_series(name: str, array: np.ndarray) -> pl.Series:
+    if array.dtype.names:
+        return pl.DataFrame([_as_series(field, array[field]) for field in array.dtype.names]).to_struct(name)
+    if array.dtype.kind == "S":
+        array = np.strings.decode(array, "utf-8")
+    array = array.astype(array.dtype.newbyteorder("="))
+    if array.dtype in (np.float16, np.longdouble):
+        array = array.astype(np.float64)
+    return pl.Series(name, array.reshape(len(array), -1) if array.ndim > 1 and len(array) else array.ravel())
