@@ -143,7 +143,7 @@ def _lowest_values(mdp: MDP, guessed: PairMask) -> Float[Array, " S"]:
         lambda state: (
             f"The value of state {mdp.labels.states[state]} needs an action that the log never takes there, and at "
             "gamma 1 with negative rewards no value is the lowest. Mark the endings as done, use gamma below 1, or "
-            "give a value with Table(floor=...)."
+            "give a value in Python with Table(floor=...)."
         ),
     )
     return spoil(valid, namespace(mdp).where(is_bounded, lowest_return(least, least, mdp.gamma), least))
