@@ -34,7 +34,7 @@ from jfqi._theory.analysis import Analysis, analyze
 from jfqi._theory.coverage import Coverage, concentrability
 from jfqi._theory.occupancy import occupancy, weighted_norm
 from jfqi._trust.certificate import Certificate, certify
-from jfqi._trust.finite_class import candidates
+from jfqi._trust.finite_class import Candidates, candidates
 from jfqi._trust.selection import Selection, select
 
 __version__ = "0.1.0"
@@ -42,6 +42,7 @@ __all__ = [
     "MDP",
     "Analysis",
     "Basins",
+    "Candidates",
     "Certificate",
     "Closure",
     "Counts",

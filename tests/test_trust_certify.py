@@ -192,7 +192,7 @@ def test_a_value_range_that_the_log_contradicts_is_refused(sign):
     # Staying is worth 10 times the sign, and the range of one reward is mistaken for that of a return.
     one, right, side = sorted((0, sign)), sorted((0, 10 * sign)), "at least" if sign > 0 else "at most"
     rows, cut = (repeat([(0, 0, sign, 0)], 5000, episode=ids) for ids in (None, np.arange(5000) // 5))
-    with pytest.raises(ValueError, match=f"action 0 in state 0 is worth {side}"):
+    with pytest.raises(ValueError, match=f"state 0, action 0 is worth {side}"):
         jfqi.certify(rows, 0.9, reward_range=one, value_range=one, start=[1])
     found = jfqi.certify(rows, 0.9, reward_range=one, value_range=right, start=[1])
     assert found.lower <= 10 * sign <= found.upper

@@ -97,6 +97,10 @@ class Labels:
     def __repr__(self) -> str:
         return f"Labels({len(self.states)} states, {len(self.actions)} actions, {len(self.features)} features)"
 
+    def state(self, state: Any) -> Any:
+        """An id's label, or features as they are."""
+        return state if np.ndim(state) else self.states[state]
+
     def pair(self, state: Any, action: Any) -> str:
         return f"state {self.states[state]}, action {self.actions[action]}"
 

@@ -1,16 +1,19 @@
 """Trained Q-functions, of any library and on any states, as a finite class."""
 
 import dataclasses
-import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import Any
 
+import jax
 import numpy as np
 
-from jfqi._base import Array, InputError, checks, record
-from jfqi._base.precision import is_concrete
-from jfqi._model.data import Dataset
-from jfqi._model.labels import Labels
+from jfqi._base import Array, Bool, Flag, Float, InputError, checks, record
+from jfqi._base.loops import bucket, distinct_rows, pad_rows
+from jfqi._fqi.functions import QFunction
+from jfqi._model.bellman import state_values
+from jfqi._model.data import Dataset, require_log
+from jfqi._model.labels import Labels, mend_labels
+from jfqi._trust.foreign import as_candidate
 
 MAX_VALUES = 2**30
 
@@ -23,25 +26,27 @@ class Candidates:
     of the original functions on the original log.
 
     Attributes:
-        F: `[N, places, 1]`. A place holds f(s, a) for a logged pair, or the max of f(s′, ·) for a next state.
+        F: A place holds f(s, a) for a logged pair, or the max of f(s′, ·) for a next state. Some spare places
+            follow, so that logs of similar size share a compilation.
         data: The log, with places for states and one action.
-        filled: Where a candidate gave -inf, `[N, places, 1]`. There `F` has the least of its other values.
+        filled: Where a candidate gave -inf. There `F` has the least of its other values, outliers aside.
     """
 
-    F: Array
+    F: Float[np.ndarray, "N places 1"]
     data: Dataset
-    filled: Array
+    filled: Bool[np.ndarray, "N places 1"]
 
 
 def candidates(functions: Iterable[Any], data: Dataset, *, batch_size: int = 8192) -> Candidates:
     """Evaluates Q-functions on a log's distinct states, in batches and under the caller's own JAX flags.
 
     A value of -inf keeps an action out of the max. Where the log takes that action all the same, or a next
-    state has no other, it is read as the least value that the candidate has on the log.
+    state has no other, it is read as the least value that the candidate has on the log, outliers aside.
 
     Args:
         functions: Each maps states (ids `[m]` or features `[m, d]`, as NumPy) to `[m, A]`. It is a callable, a
-            PyTorch module, an object with `predict` such as a `Fit`, or for ids a table `[S, A]`.
+            PyTorch module or program, a discrete d3rlpy algorithm, an object with `predict`, or for ids a table
+            `[S, A]`. A `Fit`, its iterates and its `q` are matched to the log by label and by feature name.
         data: The log.
         batch_size: The most states in one call.
 
@@ -51,107 +56,110 @@ def candidates(functions: Iterable[Any], data: Dataset, *, batch_size: int = 819
     >>> empirical_update(found.F, found.F, found.data, gamma=0.5).index.tolist()
     [1, 2, 2]
     """
-    if not isinstance(data, Dataset):
-        raise InputError(f"The log must be a jfqi.Dataset, not a {type(data).__name__}.")
-    if not is_concrete(data) or data.action.ndim != 1:
-        raise InputError("Candidates are evaluated on one concrete log; call this outside jit and vmap.")
+    require_log(data)
+    checks.require_concrete("Candidates are evaluated on the host", data)
+    batch_size = checks.as_count("batch_size", batch_size)
     if not isinstance(functions, Iterable):
         raise InputError(f"Pass a list of Q-functions, not one {type(functions).__name__}.")
-    functions, batch_size = list(functions), checks.as_count("batch_size", batch_size)
+    functions = list(functions)
     if not functions:
         raise InputError("There are no candidates: pass at least one Q-function.")
-    done, action = np.asarray(data.done), np.asarray(data.action)
-    states, where = _distinct(np.concatenate([np.asarray(data.state), np.asarray(data.next_state)[~done]]))
-    least_actions = int(action.max()) + 1
-    pairs, pair_place = np.unique(where[: len(data)] * least_actions + action, return_inverse=True)
-    followers, follower_place = np.unique(where[len(data) :], return_inverse=True)
-    size = (len(functions), len(pairs) + len(followers), 1)
-    if size[0] * size[1] > MAX_VALUES:
-        raise InputError(
-            f"{size[0]:,} candidates × {size[1]:,} logged pairs and next states is over the limit of "
-            f"{MAX_VALUES:,} values. Pass fewer candidates, or part of the log."
-        )
-    allowed = None
+    data = jax.device_get(data)
+    visited = np.concatenate([data.state, data.next_state[~data.done]])
+    first, where = distinct_rows(visited) if data.has_features else np.unique(visited, True, True)[1:]
+    states = visited[first]
+    allowed = np.ones((len(states), data.action.max() + 1), bool)
     if data.allowed is not None:
         checks.require_ids("The log's states", states, len(data.allowed))
-        allowed = np.asarray(data.allowed)[states[followers]]
+        allowed = np.asarray(data.allowed)[states]
+    actions = allowed.shape[1]
+    pairs, pair_place = np.unique(where[: len(data)] * actions + data.action, return_inverse=True)
+    pair_state, pair_action = np.divmod(pairs, actions)
+    followers, follower_place = np.unique(where[len(data) :], return_inverse=True)
+    places = len(pairs) + len(followers)
+    thing = f"{len(functions):,} candidates × {places:,} logged pairs and next states"
+    checks.require_at_most(thing, len(functions) * places, MAX_VALUES, "Pass fewer candidates, or part of the log.")
 
-    F, filled, actions = np.empty(size), np.empty(size, bool), None if allowed is None else allowed.shape[1]
-    at_pairs = divmod(pairs, least_actions)
-    for index, function in enumerate(functions):
-        q = _evaluate(f"Candidate {index}", function, states, batch_size)
-        actions = actions or max(q.shape[1], least_actions)
-        if q.shape[1] != actions:
-            raise InputError(f"Candidate {index} gives {q.shape[1]} action values, but there are {actions} actions.")
-        values = np.concatenate([q[at_pairs], _best(q[followers], allowed)])
+    F = np.zeros((len(functions), bucket(places), 1))
+    filled = np.zeros(F.shape, bool)
+    width = None if data.allowed is None else actions
+    for index, given in enumerate(functions):
+        name = f"Candidate {index}"
+        function = as_candidate(name, given, data.labels)
+        q = _evaluate(name, function, data.labels, states, allowed.any(1), batch_size)
+        column = data.labels.actions.ids_in((function.labels or data.labels).actions, actions)
+        is_known = (column >= 0) & (column < q.shape[1])
+        if function.labels is None and q.shape[1] != (width := width or max(q.shape[1], actions)):
+            raise InputError(f"{name} gives {q.shape[1]} action values, but there are {width} actions.")
+        for action in pair_action[~is_known[pair_action]][:1]:
+            raise InputError(f"{name} has no action {data.labels.actions[action]!r}. {mend_labels('actions')}")
+        # An action that only the candidate knows stays in its max. NumPy reduces a short last axis slowly.
+        playable = np.tile(allowed.any(1), (q.shape[1], 1)).T
+        playable[:, column[is_known]] = allowed[:, is_known]
+        best = state_values(np.asfortranarray(q), playable)
+        values = np.concatenate([q[pair_state, column[pair_action]], best[followers]])
         barred = np.isneginf(values)
         if barred.all():
-            raise InputError(f"Candidate {index} is -inf on the whole log, so it cannot be scored; leave it out.")
-        F[index, :, 0], filled[index, :, 0] = np.where(barred, values[~barred].min(), values), barred
+            raise InputError(f"{name} is -inf on the whole log, so it cannot be scored; leave it out.")
+        if barred.any():
+            values[barred] = _least_ordinary(np.unique(values[~barred]))
+        F[index, :places, 0] = values
+        filled[index, :places, 0] = barred
 
     next_place = np.zeros(len(data), np.int32)
-    next_place[~done] = len(pairs) + follower_place
+    next_place[~data.done] = len(pairs) + follower_place
     # A log that was read keeps its summary, which says whether bounds may rest on it, but not its labels.
-    renumbered = {"state": pair_place, "action": 0 * action, "next_state": next_place, "done": done, "allowed": None}
-    return Candidates(F, dataclasses.replace(data, **renumbered, labels=Labels()), filled)
+    columns: dict[str, Any] = {"state": pair_place, "action": 0 * data.action, "next_state": next_place}
+    return Candidates(F, dataclasses.replace(data, **columns, allowed=None, labels=Labels()), filled)
 
 
-def _distinct(states: Array) -> tuple[Array, Array]:
-    """The distinct ids or rows of features, and the place of each state among them."""
-    keys = states if states.ndim == 1 else np.ascontiguousarray(states).view(f"V{states[0].nbytes}")[:, 0]
-    _, first, where = np.unique(keys, return_index=True, return_inverse=True)
-    return states[first], where
+def outlier_gap(gaps: Float[np.ndarray, " _"], grain: float) -> float:
+    """The least gap between values that dwarfs `grain` and all smaller gaps together; inf if there is none."""
+    gaps = np.sort(gaps)
+    smaller = grain + np.append(0, gaps[:-1]).cumsum()
+    return gaps[(gaps > 8 * smaller) & (smaller > 0)].min(initial=np.inf) if len(gaps) else np.inf
 
 
-def _best(q: Array, allowed: Array) -> Array:
-    # NumPy reduces a short last axis slowly.
-    columns = np.ascontiguousarray(q.T)
-    if allowed is None:
-        return columns.max(0)
-    return np.where(allowed.any(1), np.where(allowed.T, columns, -np.inf).max(0), 0)
+def _least_ordinary(values: Float[np.ndarray, " _"]) -> float:
+    """The least of some rising values that no outlier's gap parts from the middle one."""
+    gaps = np.diff(values)
+    is_cut = gaps >= outlier_gap(gaps, np.sort(abs(values))[(len(values) - 1) // 2])
+    return values[np.flatnonzero(np.append(True, is_cut[: len(values) // 2]))[-1]]
 
 
-def _evaluate(name: str, function: Any, states: Array, batch_size: int) -> Array:
-    call, parts = _as_callable(name, function, states), []
-    for start in range(0, len(states), batch_size):
-        batch = states[start : start + batch_size].copy()
-        values = call(batch)
+def _evaluate(
+    name: str, function: QFunction, labels: Labels, states: Array, needed: Flag, batch_size: int
+) -> Float[np.ndarray, "m A"]:
+    """The values at a log's states, of the candidate's own actions."""
+    own = labels.states_in(function.labels or labels, states, name, needed)
+    if states.ndim == 1:
+        own = np.where(needed, own, 0)
+    if function.table is not None and states.ndim == 2:
+        raise InputError(f"{name} must be a function from states to [m, A], or for state ids a table [S, A].")
+    if function.table is not None:
+        rows = len(function.table)
+        if own.max() >= rows:
+            missing = labels.states[states[own.argmax()]]
+            raise InputError(f"{name} is a table of {rows} states, but the log has state {missing}.")
+        if function.labels is None and len(labels.states) not in (0, rows):
+            raise InputError(f"{name} is a table of {rows} states without labels; the log has {len(labels.states)}.")
+    parts = []
+    for batch in np.split(own, range(batch_size, len(own), batch_size)):
+        # Padded, batches of similar size share a compilation. A fit runs in float64, and all else as the caller has it.
+        padded = pad_rows(batch, min(bucket(len(batch)), batch_size)).copy()
+        values: Any = function.model(padded) if function.labels is None else function(ids=padded)
         if hasattr(values, "detach"):
             values = values.detach().cpu().double().numpy()
-        values = checks.as_numbers(name, values).astype(np.float64)
-        if values.ndim != 2 or len(values) != len(batch):
-            raise InputError(f"{name} gave shape {values.shape} for {len(batch)} states, but must give [m, A].")
-        parts.append(values)
+        values = checks.as_numbers(name, values, np.float64)
+        if values.ndim != 2 or len(values) != len(padded):
+            raise InputError(f"{name} gave shape {values.shape} for {len(padded)} states, but must give [m, A].")
+        parts.append(values[: len(batch)])
     q = np.concatenate(parts)
     checks.require(
         q < np.inf,
-        lambda s, a: f"{name} is {q[s, a]} in state {states[s]}, action {a}. If its training diverged, leave it out.",
+        lambda s, a: (
+            f"{name} is {q[s, a]} in state {labels.state(states[s])}, action {(function.labels or labels).actions[a]}. "
+            "If its training diverged, leave it out."
+        ),
     )
     return q
-
-
-def _as_callable(name: str, function: Any, states: Array) -> Callable[[Array], Any]:
-    torch = sys.modules.get("torch")
-    if torch is not None and isinstance(function, torch.nn.Module):
-        return lambda batch: _call_module(torch, function, batch)
-    if hasattr(function, "predict") or callable(function):
-        return getattr(function, "predict", function)
-    table = checks.as_numbers(name, function)
-    if table.ndim != 2 or states.ndim != 1:
-        raise InputError(f"{name} must be a function from states to [m, A], or for state ids a table [S, A].")
-    if states[-1] >= len(table):
-        raise InputError(f"{name} is a table of {len(table)} states, but the log has state {states[-1]}.")
-    return table.__getitem__
-
-
-def _call_module(torch: Any, module: Any, batch: Array) -> Any:
-    """On the module's device and in its precision, with dropout off. Its training flags are put back."""
-    like = next(module.parameters(), torch.empty(0))
-    inputs = torch.as_tensor(batch).to(like.device, like.dtype if batch.ndim == 2 else torch.int64)
-    modes = [(part, part.training) for part in module.modules()]
-    try:
-        with torch.no_grad():
-            return module.eval()(inputs)
-    finally:
-        for part, training in modes:
-            part.training = training

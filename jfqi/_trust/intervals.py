@@ -2,10 +2,11 @@
 
 import dataclasses
 from functools import cached_property
+from typing import Self
 
 import numpy as np
 
-from jfqi._base import Array
+from jfqi._base import EPS, Array, Float, Int
 
 _BISECTIONS = 44
 
@@ -16,15 +17,15 @@ def kl_interval(mean: Array, number: Array, level: Array, *, by_mass: bool = Fal
     With `by_mass` the level is raised by log(1/q), so the end for an outcome of probability p fails with chance
     p exp(−level). These add up to exp(−level) over any number of outcomes.
     """
-    hits, misses = number * mean, number * (1 - mean)
+    hits = number * mean
+    misses = number * (1 - mean)
     tiny = np.finfo(np.float64).tiny
     least = hits * np.log(np.maximum(mean, tiny)) + misses * np.log(np.maximum(1 - mean, tiny)) - level
 
     def towards(end: float) -> Array:
-        outer, gap = np.full(len(mean), end), mean - end
-        for _ in range(_BISECTIONS):
-            gap = gap / 2
-            middle = outer + gap
+        outer = np.full(len(mean), end)
+        for halving in range(1, _BISECTIONS + 1):
+            middle = outer + (mean - end) / 2**halving
             likelihood = (hits - by_mass) * np.log(np.maximum(middle, tiny))
             likelihood += misses * np.log(np.maximum(1 - middle, tiny))
             outer = np.where(likelihood < least, middle, outer)
@@ -59,22 +60,24 @@ class Laws:
     """For each of several laws, the distributions that the data leaves possible, as sparse intervals.
 
     Attributes:
-        size: The number of entries of each law, `[laws]`. They are stored law by law.
-        target: A state; S for an ending; S + 1 for all that this law was never seen to reach, `[K]`.
-        floor: The least probability, `[K]`.
-        room: How much more it may be, `[K]`.
+        size: The number of entries of each law. They are stored law by law.
+        target: A state; S for an ending; S + 1 for all that this law was never seen to reach.
+        floor: The least probability.
+        room: How much more it may be.
     """
 
-    size: Array
-    target: Array
-    floor: Array
-    room: Array
+    size: Int[Array, " laws"]
+    target: Int[Array, " K"]
+    floor: Float[Array, " K"]
+    room: Float[Array, " K"]
 
     @classmethod
-    def of_counts(cls, law: Array, target: Array, hits: Array, states: int, budget: Budget) -> "Laws":
+    def of_counts(cls, law: Array, target: Array, hits: Array, states: int, budget: Budget) -> Self:
         """From the positive counts `hits` of distinct (law, target), where the laws are 0, 1, …."""
-        number, distinct = np.bincount(law, hits), np.bincount(law)
-        level, laws = budget.level(number), np.arange(len(number))
+        number = np.bincount(law, hits)
+        distinct = np.bincount(law)
+        level = budget.level(number)
+        laws = np.arange(len(number))
         # Large logs repeat the same few counts.
         counts = number[law].astype(np.int64) << 32 | hits.astype(np.int64)
         _, sample, twin = np.unique(counts, return_index=True, return_inverse=True)
@@ -82,7 +85,8 @@ class Laws:
         ends = kl_interval(hits[sample] / total, total, budget.level(total), by_mass=budget.states is None)
         floor, ceiling = (end[twin] for end in ends)
 
-        unseen, ending = _unseen_mass(number, distinct, level), np.zeros(len(laws))
+        unseen = _unseen_mass(number, distinct, level)
+        ending = np.zeros(len(laws))
         if budget.states is not None:
             never_ended = np.bincount(law, target == states) == 0
             each = -np.expm1(-level / number)
@@ -98,9 +102,10 @@ class Laws:
         return np.cumsum(self.size) - self.size
 
     @cached_property
-    def spare(self) -> Array:
-        """The mass that the floors leave to be placed, `[laws]`."""
-        return 1 - np.add.reduceat(self.floor, self.edges)
+    def _weights(self) -> tuple[float, Array, Array]:
+        """The rounding of a mean, and floors and rooms with which each of its terms gives way by that share."""
+        rounding = EPS * (8 + int(self.size.max()))
+        return rounding, self.floor * (1 - rounding), self.room + 2 * rounding * (self.floor + self.room)
 
     def take(self, chosen: Array) -> "Laws":
         entries = np.repeat(chosen, self.size)
@@ -111,7 +116,8 @@ class Laws:
         rank = np.argsort(np.argsort(values))
         order = np.argsort(np.repeat(np.arange(len(self.size)) * len(values), self.size) + rank[self.target])
         filled = np.append(0, np.cumsum(self.room[order]))
-        place = np.searchsorted(filled, filled[self.edges] + self.spare) - 1
+        spare = 1 - np.add.reduceat(self.floor, self.edges)
+        place = np.searchsorted(filled, filled[self.edges] + spare) - 1
         return self.target[order[np.clip(place, self.edges, self.edges + self.size - 1)]]
 
     def least_mean(self, values: Array, pivots: Array) -> Array:
@@ -121,7 +127,9 @@ class Laws:
         """
         pivot = values[pivots]
         excess = values[self.target] - np.repeat(pivot, self.size)
-        return pivot + np.add.reduceat(self.floor * excess + self.room * np.minimum(excess, 0), self.edges)
+        rounding, floor, room = self._weights
+        terms = floor * excess + room * np.minimum(excess, 0)
+        return pivot - rounding * abs(pivot) + np.add.reduceat(terms, self.edges)
 
 
 def _unseen_mass(number: Array, distinct: Array, level: Array) -> Array:

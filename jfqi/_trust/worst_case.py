@@ -1,15 +1,17 @@
 """Values in the worst model that a log leaves possible. Negated rewards give those in the best."""
 
 import dataclasses
-from typing import Any
 
 import numpy as np
 
-from jfqi._base import EPS, Array
+from jfqi._base import EPS, Array, Float, Int
+from jfqi._base.types import QTable, Values
 from jfqi._trust.intervals import Laws
 
 # Every iterate is a bound, so these decide only how tight it is.
-_TOLERANCE, _MOST_ROUNDS, _MOST_SWEEPS_A_ROUND = 1e-10, 1000, 32
+_TOLERANCE = 1e-10
+_MOST_ROUNDS = 1000
+_MOST_SWEEPS_A_ROUND = 32
 
 
 @dataclasses.dataclass(frozen=True)
@@ -17,68 +19,78 @@ class WorstCase:
     """The tried pairs of a log, in order, each with the least that it may pay.
 
     Attributes:
-        state: Of each tried pair, `[pairs]`.
-        reward: A lower bound on its mean reward, `[pairs]`.
+        reward: A lower bound on its mean reward.
+        doubt: How much higher that may be.
         laws: Where it may lead.
-        gamma: The discount.
         span: The range of all values. It holds 0, so an unknown state may also be an ending.
-        num_states: How many states have an id.
-        closed: Whether there are no others.
+        closed: Whether there are no states but those that have an id.
     """
 
-    state: Array
-    reward: Array
+    pair: Int[Array, " K"]
+    reward: Float[Array, " K"]
+    doubt: Float[Array, " K"]
     laws: Laws
     gamma: float
     span: tuple[float, float]
-    num_states: int
     closed: bool
 
-    def targets(self, v: Array) -> Array:
+    def targets(self, v: Values) -> Float[Array, " S+2"]:
         """`v`, then the value of an ending, then the worst that an unseen next state can be worth."""
         return np.append(v, [0, v.min() if self.closed else self.span[0]])
 
-    def least_mean(self, laws: Laws, v: Array) -> Array:
+    def least_mean(self, laws: Laws, v: Values) -> Float[Array, " laws"]:
         values = self.targets(v)
         return laws.least_mean(values, laws.pivots(values))
 
-    def action_values(self, v: Array) -> Array:
+    def action_values(self, v: Values) -> Float[Array, " K"]:
         return np.maximum(self.reward + self.gamma * self.least_mean(self.laws, v), self.span[0])
 
-    def values(self, share: Array, combine: Any) -> Array:
-        """A lower bound `[S]` on the values, reached by iterating up from the bottom of the range.
+    def values(self, shares: QTable, combine: np.ufunc) -> Values:
+        """A lower bound on the values, reached by iterating up from the bottom of the range.
 
         Args:
-            share: The weight of each tried pair. Weight that is missing from a state gets the lowest value.
+            shares: The weight of each pair. Weight on a pair that was not tried gets the lowest value.
             combine: How a state's pairs are joined: `np.add` for a policy, `np.maximum` or `np.minimum`.
         """
-        (low, high), gamma, used = self.span, self.gamma, share > 0
-        v = np.full(self.num_states, low)
+        low, high = self.span
+        v = np.full(len(shares), low)
+        used = shares.ravel()[self.pair] > 0
         if not used.any():
             return v
-        laws, reward, share = self.laws.take(used), self.reward[used], share[used]
-        owners, edges = np.unique(self.state[used], return_index=True)
+        laws = self.laws.take(used)
+        reward = self.reward[used]
+        share = shares.ravel()[self.pair[used]]
+        owners, edges = np.unique(self.pair[used] // shares.shape[1], return_index=True)
+        untried = np.array(shares, np.float64)
+        untried.flat[self.pair] = 0
+        rounding = EPS * (8 + shares.shape[1])
+        rest = untried[owners].sum(1) * low * (1 + rounding)
 
-        def sweep(v: Array, pivots: Array) -> Array:
-            gain = np.maximum(reward + gamma * laws.least_mean(self.targets(v), pivots) - low, 0)
-            swept = np.full(self.num_states, low)
-            swept[owners] += combine.reduceat(share * gain, edges)
+        def sweep(v: Values, pivots: Array) -> Values:
+            future = self.gamma * laws.least_mean(self.targets(v), pivots)
+            q = np.maximum(reward + future - rounding * (np.abs(reward) + np.abs(future)), low * (1 + rounding))
+            swept = np.array(v)
+            swept[owners] = rest + combine.reduceat(share * q, edges)
             return swept
 
-        rounding = (8 + laws.size.max() + np.diff(edges, append=len(share)).max()) * EPS * (high - low)
-        enough, sweeps = max(_TOLERANCE * (1 - gamma or 1) * (high - low), rounding), 0
+        # A state has settled once its step is a tiny share of its own value, or of the doubt about its own rewards.
+        doubt = np.zeros(len(v))
+        doubt[owners] = np.minimum.reduceat(self.doubt[used], edges)
+        tolerance = max(_TOLERANCE * (1 - self.gamma or 1), rounding)
         for turn in range(_MOST_ROUNDS):
-            pivots, steps = laws.pivots(self.targets(v)), []
+            pivots = laws.pivots(self.targets(v))
+            moves = []
             for _ in range(min(2 << turn, _MOST_SWEEPS_A_ROUND)):
-                step = np.clip(sweep(v, pivots), v, high) - v
-                v, sweeps = v + step, sweeps + 1
-                steps.append(step.max())
-                if steps[-1] <= enough:
+                swept = np.clip(sweep(v, pivots), v, high)
+                step = swept - v
+                v = swept
+                moves.append(step.max(where=step > tolerance * (abs(v) + doubt), initial=0))
+                if moves[-1] == 0:
                     break
-            if steps[0] <= enough:
+            if moves[0] == 0:
                 break
-            if gamma < 1 and enough < steps[-1] < steps[-2]:
+            if self.gamma < 1 and 0 < moves[-1] < moves[-2]:
                 # Leap to the limit of a geometric series. The sweep contracts, so its residual bounds the overshoot.
-                guess = np.minimum(v + step * steps[-1] / (steps[-2] - steps[-1]), high)
-                v = np.maximum(v, guess - max((guess - sweep(guess, pivots)).max(), 0) / (1 - gamma))
-        return np.maximum(v - rounding * (1 / (1 - gamma) if gamma < 1 else sweeps), low)
+                guess = np.minimum(v + step * moves[-1] / (moves[-2] - moves[-1]), high)
+                v = np.maximum(v, guess - max((guess - sweep(guess, pivots)).max(), 0) / (1 - self.gamma))
+        return v
