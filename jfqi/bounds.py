@@ -1,17 +1,25 @@
 """The guarantees of FQI as formulas. Each holds only if its inputs do; `analyze` derives them from a model.
 
-Numeric arguments may be arrays, which broadcast, or tracers. A class is given as its number of members,
-as a stack `[N, S, A]`, or as a `GridClass`.
+Numeric arguments may be arrays, which broadcast, or tracers. Under a trace, bad input gives NaN. A class is given as
+its number of members, as a stack `[N, S, A]`, or as a `FunctionClass`. The derivative of √x at 0 is taken to be 0.
 """
 
 import math
 from collections.abc import Callable
-from typing import Any
+from functools import partial
+from typing import Protocol, runtime_checkable
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 
-from jfqi._base import Array, InputError, checks, record
-from jfqi._base.precision import entry_point, is_concrete, namespace
+from jfqi._base import Array, ArrayLike, Flag, Float, checks, record
+from jfqi._base.loops import spoil
+from jfqi._base.precision import as_array, entry_point, is_concrete, namespace
+from jfqi._base.types import QStack
+from jfqi._exact import ClassLike
+from jfqi._search.function_class import FunctionClass
+from jfqi._search.storage import as_class
 
 __all__ = [
     "Rates",
@@ -43,15 +51,23 @@ class Rates:
     best: Array
 
 
+@runtime_checkable
+class _Sized(Protocol):
+    """A `FunctionClass`, or the assumptions of an analysis."""
+
+    @property
+    def log_size(self) -> float: ...
+
+
 @entry_point
 def radius(
-    F: Any,
-    n: Array,
+    F: ArrayLike | _Sized,
+    n: ArrayLike,
     *,
-    spread: Array,
-    inherent_error: Array,
-    delta: Array = 0.05,
-    excess: Array = 0.0,
+    spread: ArrayLike,
+    inherent_error: ArrayLike,
+    delta: ArrayLike = 0.05,
+    excess: ArrayLike = 0.0,
     holds_init: bool = False,
 ) -> Rates:
     """η such that, with probability 1 − δ, ‖φ(f′) − T f′‖ ≤ η under ρ for every f′ in F ∪ {f₀} at once.
@@ -72,18 +88,20 @@ def radius(
     >>> round(float(radius(10, 1000, spread=1, inherent_error=0, holds_init=True).fast), 6)
     0.28247
     """
-    n, B = _at_least("n", n, 1), _at_least("spread", spread)
-    epsilon, tau = _at_least("inherent_error", inherent_error), _at_least("excess", excess)
-    share = _log_union(F, holds_init, delta) / n
-    u = B**2 * share
-    slow = (epsilon + tau + B**2 * (2 * share) ** 0.5) ** 0.5
-    fast = (2 * u) ** 0.5 + ((epsilon**0.5 + (2 * u) ** 0.5) ** 2 + 4 * u / 3 + tau) ** 0.5
+    B = _at_least("spread", spread)
+    epsilon = _at_least("inherent_error", inherent_error)
+    tau = _at_least("excess", excess)
+    rate = _root(2 * _log_union(F, holds_init, delta) / _at_least("n", n, 1))
+    slow = _root(epsilon + tau + B**2 * rate)
+    fast = B * rate + _root((_root(epsilon) + B * rate) ** 2 + 2 * (B * rate) ** 2 / 3 + tau)
     xp = namespace(slow)
     return Rates(slow, fast, xp.minimum(xp.minimum(slow, fast), B))
 
 
 @entry_point
-def error_bound(eta: Array, *, concentrability: Array, gamma: Array, iterations: Array, init_error: Array) -> Array:
+def error_bound(
+    eta: ArrayLike, *, concentrability: ArrayLike, gamma: ArrayLike, iterations: ArrayLike, init_error: ArrayLike
+) -> Array:
     """E_k = (1 − γᵏ) / (1 − γ) √C η + γᵏ D₀, a bound on ‖f_k − Q*‖ under every reachable law.
 
     Args:
@@ -99,7 +117,9 @@ def error_bound(eta: Array, *, concentrability: Array, gamma: Array, iterations:
 
 
 @entry_point
-def loss_bound(eta: Array, *, concentrability: Array, gamma: Array, iterations: Array, init_error: Array) -> Array:
+def loss_bound(
+    eta: ArrayLike, *, concentrability: ArrayLike, gamma: ArrayLike, iterations: ArrayLike, init_error: ArrayLike
+) -> Array:
     """J* − J(π_k) ≤ 2 E_k / (1 − γ), with the arguments of `error_bound`."""
     error = error_bound(eta, concentrability=concentrability, gamma=gamma, iterations=iterations, init_error=init_error)
     return 2 * error / (1 - _discount(gamma))
@@ -107,7 +127,14 @@ def loss_bound(eta: Array, *, concentrability: Array, gamma: Array, iterations: 
 
 @entry_point
 def jiang(
-    F: Any, n: Array, *, max_reward: Array, concentrability: Array, gamma: Array, iterations: Array, delta: Array = 0.05
+    F: ClassLike,
+    n: ArrayLike,
+    *,
+    max_reward: ArrayLike,
+    concentrability: ArrayLike,
+    gamma: ArrayLike,
+    iterations: ArrayLike,
+    delta: ArrayLike = 0.05,
 ) -> Rates:
     """The bounds on J* − J(π_k) in the setting of Jiang's *Notes on Fitted Q-iteration* (2020).
 
@@ -120,56 +147,70 @@ def jiang(
     4.585329
     """
     top = _at_least("max_reward", max_reward) / (1 - _discount(gamma))
-    _require_members_within(F, top)
+    if isinstance(F, FunctionClass) or np.ndim(F) == 3:
+        top = spoil(_require_members_within(as_class(F), top), top)
     radii = radius(F, n, spread=top, inherent_error=0.0, delta=delta, holds_init=True)
-    setting = {"concentrability": concentrability, "gamma": gamma, "iterations": iterations, "init_error": top}
-    return Rates(*(loss_bound(eta, **setting) for eta in (radii.slow, radii.fast, radii.best)))
+    loss = partial(loss_bound, concentrability=concentrability, gamma=gamma, iterations=iterations, init_error=top)
+    return jax.tree.map(loss, radii)
 
 
 @entry_point
+@np.errstate(over="ignore")
 def rows_needed(
-    loss: Array,
-    F: Any,
+    loss: ArrayLike,
+    F: ArrayLike | _Sized,
     *,
-    spread: Array,
-    inherent_error: Array,
-    concentrability: Array,
-    gamma: Array,
-    iterations: Array,
-    init_error: Array,
-    delta: Array = 0.05,
+    spread: ArrayLike,
+    inherent_error: ArrayLike,
+    concentrability: ArrayLike,
+    gamma: ArrayLike,
+    iterations: ArrayLike,
+    init_error: ArrayLike,
+    delta: ArrayLike = 0.05,
     holds_init: bool = False,
 ) -> Array:
     """The least n at which `loss_bound` of the best `radius` is at most `loss`; inf if no n is enough."""
-    gamma, B, epsilon = _discount(gamma), _at_least("spread", spread), _at_least("inherent_error", inherent_error)
-    decay, union = gamma ** _at_least("iterations", iterations), _log_union(F, holds_init, delta)
+    gamma = _discount(gamma)
+    B = _at_least("spread", spread)
+    epsilon = _at_least("inherent_error", inherent_error)
+    union = _log_union(F, holds_init, delta)
+    decay = gamma ** _at_least("iterations", iterations)
     room = _at_least("loss", loss) * (1 - gamma) / 2 - decay * _at_least("init_error", init_error)
     gain = _limit(1.0, concentrability, gamma, 1 - decay)
     xp = namespace(room, gain, B, epsilon, union)
-    with np.errstate(divide="ignore", invalid="ignore"):
-        eta = room / gain
-        margin, reach = eta**2 - epsilon, eta + epsilon**0.5
-        # The fast radius equals η where x = √(2u) solves 2x²/3 + 2 reach x = margin.
-        root = margin / (reach + (reach**2 + 2 * margin / 3) ** 0.5)
-        rows = xp.ceil(2 * union * B**2 * xp.minimum(B**2 / margin**2, 1 / root**2))
-        rows = xp.where((gain < np.inf) & (room >= gain * B), 1, xp.where((room > 0) & (margin > 0), rows, np.inf))
-        return xp.where(xp.isnan(room + gain + B + epsilon + union), np.nan, rows)[()]
+    eta = xp.maximum(room, 0) / xp.where(gain > 0, gain, 1)
+    margin = xp.where(eta**2 > epsilon, eta**2 - epsilon, 1)
+    # The fast radius equals η where x = √(2u) solves 2x²/3 + 2 (η + √ε) x = η² − ε.
+    reach = eta + _root(epsilon)
+    x = margin / (reach + _root(reach**2 + 2 * margin / 3))
+    rows = xp.where(eta**2 > epsilon, xp.ceil(2 * union * xp.minimum(B**2 / margin, B / x) ** 2), np.inf)
+    rows = xp.where((room >= 0) & (gain < np.inf) & ((eta >= B) | (gain == 0)), 1, rows)
+    return spoil(~xp.isnan(room + gain + B + epsilon + union), rows[()])
 
 
 @entry_point
-def iterations_needed(loss: Array, eta: Array, *, concentrability: Array, gamma: Array, init_error: Array) -> Array:
+def iterations_needed(
+    loss: ArrayLike, eta: ArrayLike, *, concentrability: ArrayLike, gamma: ArrayLike, init_error: ArrayLike
+) -> Array:
     """The least k at which `loss_bound` is at most `loss`; inf if no k is enough."""
-    gamma, first = _discount(gamma), _at_least("init_error", init_error)
-    target, limit = _at_least("loss", loss) * (1 - gamma) / 2, _limit(eta, concentrability, gamma, 1.0)
+    gamma = _discount(gamma)
+    first = _at_least("init_error", init_error)
+    target = _at_least("loss", loss) * (1 - gamma) / 2
+    limit = _limit(eta, concentrability, gamma, 1.0)
     xp = namespace(target, limit, first)
-    with np.errstate(divide="ignore", invalid="ignore"):
-        steps = xp.where(gamma > 0, xp.ceil(xp.log((target - limit) / (first - limit)) / xp.log(gamma)), 1)
-    steps = xp.where((first <= target) & (limit < np.inf), 0, xp.where(limit <= target, steps, np.inf))
-    return xp.where(xp.isnan(target + limit + first), np.nan, steps)[()]
+    # E_k = limit + γᵏ (first − limit).
+    crosses = (limit < target) & (target < first) & (gamma > 0)
+    share = xp.where(crosses, target - limit, 1) / xp.where(crosses, first - limit, 1)
+    steps = xp.where(crosses, xp.ceil(xp.log(share) / xp.log(xp.where(crosses, gamma, 0.5))), np.inf)
+    steps = xp.where((gamma == 0) & (limit <= target), 1, steps)
+    steps = xp.where((first <= target) & (limit < np.inf), 0, steps)
+    return spoil(~xp.isnan(target + limit + first), steps[()])
 
 
 @entry_point
-def hoeffding_deviation(F: Any, n: Array, *, spread: Array, delta: Array = 0.05, holds_init: bool = False) -> Array:
+def hoeffding_deviation(
+    F: ArrayLike | _Sized, n: ArrayLike, *, spread: ArrayLike, delta: ArrayLike = 0.05, holds_init: bool = False
+) -> Array:
     """B² √(log(2 N N₀ / δ) / 2n): with probability 1 − δ, no |L_D(f; f′) − E L_D(f; f′)| is larger.
 
     The arguments are those of `radius`. `analyze` gives the true largest deviation on a log.
@@ -179,19 +220,19 @@ def hoeffding_deviation(F: Any, n: Array, *, spread: Array, delta: Array = 0.05,
 
 
 @entry_point
-def singh_yee_v(error: Array, gamma: Array) -> Array:
+def singh_yee_v(error: ArrayLike, gamma: ArrayLike) -> Array:
     """V* − V^π ≤ 2γe / (1 − γ) in every state, if sup |v − V*| ≤ e and π is greedy for R + γ P v."""
     return _discount(gamma) * singh_yee_q(error, gamma)
 
 
 @entry_point
-def singh_yee_q(error: Array, gamma: Array) -> Array:
+def singh_yee_q(error: ArrayLike, gamma: ArrayLike) -> Array:
     """V* − V^π ≤ 2e / (1 − γ) in every state, if sup |f − Q*| ≤ e and π is greedy for f."""
     return 2 * _at_least("error", error) / (1 - _discount(gamma))
 
 
 @entry_point
-def propagate(errors: Array, gamma: Array, init_error: Array) -> Array:
+def propagate(errors: ArrayLike, gamma: ArrayLike, init_error: ArrayLike) -> Array:
     """sup |f_k − Q*| ≤ Σ_j γ^(k−j) e_j + γᵏ D₀, and likewise for state values.
 
     Args:
@@ -202,51 +243,70 @@ def propagate(errors: Array, gamma: Array, init_error: Array) -> Array:
     >>> float(propagate([1.0, 1.0], gamma=0.5, init_error=4.0))
     2.5
     """
-    errors, gamma = _at_least("errors", errors), checks.as_gamma(gamma)
+    errors = _at_least("errors", errors)
+    gamma = checks.as_gamma(gamma)
     checks.require_shape("errors", errors, (errors.size,), "one per iteration, [k]")
     lags = np.arange(len(errors), dtype=np.float64)[::-1]
     return (gamma**lags * errors).sum() + gamma ** len(errors) * _at_least("init_error", init_error)
 
 
-def _limit(eta: Array, concentrability: Array, gamma: Array, share: Array) -> Array:
+def _limit(eta: ArrayLike, concentrability: ArrayLike, gamma: Array, share: Array | float) -> Array:
     """`share` of √C η / (1 − γ), the error that infinitely many iterations leave."""
-    eta = _at_least("eta", eta)
     C = _checked("concentrability", concentrability, lambda C: C >= 0, "at least 0")
-    xp = namespace(eta, C, gamma, share)
-    return xp.where(np.inf == C, np.inf, share * xp.where(np.inf == C, 0, C) ** 0.5 * eta / (1 - gamma))[()]
+    xp = namespace(C)
+    limit = share * _root(xp.where(xp.isinf(C), 0, C)) * _at_least("eta", eta) / (1 - gamma)
+    return limit + xp.where(xp.isinf(C), np.inf, 0)
 
 
-def _require_members_within(F: Any, top: Array) -> None:
-    if (hasattr(F, "levels") or np.ndim(F) == 3) and is_concrete(F, top):
-        entries = np.asarray(F.levels if hasattr(F, "levels") else F)
-        # -inf marks a barred pair, and a float32 class may round Vmax up.
-        low, high, top = entries.min(where=entries != -np.inf, initial=0), entries.max(initial=0), np.min(top)
-        if not (low >= 0 and high <= top * (1 + np.finfo(np.float32).eps.item())):
-            raise InputError(
-                f"F has the value {low if low < 0 else high:.8g}, but these bounds need members in [0, Vmax] = "
-                f"[0, {top:.8g}]. Use bounds.radius with the true spread, or analyze."
-            )
+def _root(x: Array) -> Array:
+    return namespace(x).where(x == 0, 1, x) ** 0.5 * (x != 0)
 
 
-def _log_union(F: Any, holds_init: bool, delta: Array) -> Array:
-    """log(N N₀ / δ)."""
-    if hasattr(F, "log_size"):
-        log_size = float(F.log_size)
+def _require_members_within(F: FunctionClass, top: Array) -> Flag:
+    if F.is_listed:
+        entries = as_array(F.listed().map_members(_extreme_entries))
     else:
-        log_size = math.log(checks.as_count("The size of the class", len(F) if np.ndim(F) == 3 else F))
+        entries = as_array(F.value_ranges(np.ones(F.table_shape, bool))[0])
+    # A float32 class may round Vmax up.
+    return checks.require(
+        (entries >= 0) & (entries <= top.min() * (1 + 2.0**-22)),
+        lambda *at: (
+            f"F has the value {entries[at]:.8g}, but these bounds need members in [0, Vmax] = [0, {top.min():.8g}]. "
+            "Use bounds.radius with the true spread, or analyze."
+        ),
+    )
+
+
+def _extreme_entries(members: QStack) -> Float[Array, "2 N"]:
+    """-inf marks a barred pair."""
+    entries = jnp.nan_to_num(members, nan=np.inf, neginf=0).astype(np.float64)
+    return jnp.stack([entries.min((1, 2)), entries.max((1, 2))])
+
+
+def _log_union(F: ArrayLike | _Sized, holds_init: bool, delta: ArrayLike) -> Array:
+    """log(N N₀ / δ)."""
+    if isinstance(F, _Sized):
+        log_size: Array | float = F.log_size
+    elif np.ndim(F) == 3:
+        log_size = as_class(F).log_size
+    elif is_concrete(F):
+        log_size = math.log(checks.as_count("The size of the class", F))
+    else:
+        log_size = jnp.log(_at_least("The size of the class", F, 1))
     delta = _checked("delta", delta, lambda delta: (delta > 0) & (delta < 1), "between 0 and 1")
-    return log_size + (log_size if holds_init else np.logaddexp(log_size, 0)) - namespace(delta).log(delta)
+    xp = namespace(log_size, holds_init, delta)
+    return log_size + xp.where(holds_init, log_size, xp.logaddexp(log_size, 0)) - xp.log(delta)
 
 
-def _discount(gamma: Array) -> Array:
+def _discount(gamma: ArrayLike) -> Array:
     return _checked("gamma", gamma, lambda g: (g >= 0) & (g < 1), "in [0, 1), since these bounds divide by 1 − gamma")
 
 
-def _at_least(name: str, value: Array, least: int = 0) -> Array:
+def _at_least(name: str, value: ArrayLike, least: int = 0) -> Array:
     return _checked(name, value, lambda x: (x >= least) & (x < np.inf), f"finite, and at least {least}")
 
 
-def _checked(name: str, value: Array, holds: Callable[[Array], Array], meaning: str) -> Array:
-    value = checks.as_numbers(name, float(value) if isinstance(value, int) else value, np.float64)
-    checks.require(holds(value), lambda *at: f"{checks.entry(name, at)} is {value[at]}; it must be {meaning}.")
-    return namespace(value).where(holds(value), value, np.nan)[()]
+def _checked(name: str, value: ArrayLike, holds: Callable[[Array], Array], meaning: str) -> Array:
+    array = checks.as_numbers(name, float(value) if isinstance(value, int) else value, np.float64)
+    checks.require(holds(array), lambda *at: f"{checks.entry(name, at)} is {array[at]}; it must be {meaning}.")
+    return spoil(holds(array), array[()])

@@ -4,8 +4,8 @@ from typing import Any
 
 import numpy as np
 
-from jfqi._base import Array, InputError
-from jfqi._base.checks import as_numbers, optional_import
+from jfqi._base import ArrayLike, InputError
+from jfqi._base.checks import as_numbers, optional_import, require_type
 from jfqi._replicate.replication import Replication
 from jfqi._theory.analysis import Analysis
 from jfqi._theory.coverage import Coverage
@@ -14,7 +14,9 @@ from jfqi._theory.ladder import RUNGS, round_up
 __all__ = ["coverage", "error_by_iteration", "error_by_size", "ladder", "loss_matrix", "page"]
 
 # What happened is blue, and what is promised is orange.
-_MEASURED, _PROMISED, _SECOND, _THIRD, _QUIET = "#0b5fa5", "#d9650a", "#2a9d8f", "#8e6bb8", "#707070"
+_MEASURED = "#0b5fa5"
+_PROMISED = "#d9650a"
+_QUIET = "#707070"
 # Below this share of a plot's largest number, a value is rounding, and a log scale would make too much of it.
 _ROUNDING = 1e-13
 _MOST_MARKERS = 200
@@ -22,13 +24,16 @@ _MOST_MARKERS = 200
 
 def error_by_iteration(analysis: Analysis, ax: Any = None) -> Any:
     """The distance to Q*, each iteration's error with its two parts, and the radius that bounds that error."""
-    ax, errors = _axes(ax, "Error by iteration", "iteration j", "norm under ρ"), analysis.errors
-    steps, scale = np.arange(1, len(errors.total) + 1), max(errors.distance.max(), errors.total.max())
+    require_type("analysis", analysis, Analysis)
+    ax = _axes(ax, "Error by iteration", "iteration j", "norm under ρ")
+    errors = analysis.errors
+    steps = np.arange(1, len(errors.total) + 1)
+    scale = max(errors.distance.max(), errors.total.max())
     for values, label, style in (
         (errors.distance, "distance to Q*", {"color": _QUIET}),
         (errors.total, "step error", {"color": _MEASURED, "linewidth": 3, "markersize": 9}),
-        (errors.estimation, "its estimation part", {"color": _SECOND, "linestyle": "--"}),
-        (errors.approximation, "its approximation part", {"color": _THIRD, "linestyle": ":"}),
+        (errors.estimation, "its estimation part", {"color": "#2a9d8f", "linestyle": "--"}),
+        (errors.approximation, "its approximation part", {"color": "#8e6bb8", "linestyle": ":"}),
     ):
         shown = np.where(values > _ROUNDING * scale, values, np.nan)
         label += " (0)" * bool(np.isnan(shown).all())
@@ -47,11 +52,14 @@ def error_by_iteration(analysis: Analysis, ax: Any = None) -> Any:
 
 def error_by_size(replication: Replication, ax: Any = None) -> Any:
     """The error over many logs against their size, with its fitted slope, below the slow and fast radii."""
-    ax, order = _axes(ax, "Error and bounds by size of log", "rows n", "norm under ρ"), np.argsort(replication.n)
-    n, radius, steps = replication.n[order], replication.radius, replication.step_error[order]
+    require_type("replication", replication, Replication)
+    ax = _axes(ax, "Error and bounds by size of log", "rows n", "norm under ρ")
+    order = np.argsort(replication.n)
+    n = replication.n[order]
+    radius = replication.radius
     ax.plot(n, radius.slow[order], "--", color=_PROMISED, label="slow radius")
     ax.plot(n, radius.fast[order], color=_PROMISED, label="fast radius")
-    band = np.quantile(steps, [0.05, 0.95], axis=1)
+    band = np.quantile(replication.step_error[order], [0.05, 0.95], axis=1)
     ax.fill_between(n, *band, color=_MEASURED, alpha=0.2, linewidth=0, label="largest step error, 5% to 95%")
     slope = "" if np.isnan(replication.slope) else f", slope {replication.slope:.2f}"
     rms = np.where(replication.rms > 0, replication.rms, np.nan)[order]
@@ -63,11 +71,13 @@ def error_by_size(replication: Replication, ax: Any = None) -> Any:
 
 def ladder(analysis: Analysis, ax: Any = None) -> Any:
     """The proof's rungs. A long step between two bars is an inequality that gives much away."""
-    ax, values = _axes(ax, "From the true loss to its guarantee", "loss, or bound on it", ""), analysis.ladder
-    span = float(np.ptp(analysis.assumptions.value_range))
-    finite = np.append(values, span)[np.isfinite(np.append(values, span))]
-    marks = finite[finite > _ROUNDING * finite.max(initial=0)]
-    left, right = (marks.min() / 4, marks.max() * 4) if len(marks) else (0.1, 10)
+    require_type("analysis", analysis, Analysis)
+    ax = _axes(ax, "From the true loss to its guarantee", "loss, or bound on it", "")
+    values = analysis.ladder
+    finite = np.nan_to_num(np.append(values, analysis.worst_loss), posinf=0)
+    marks = finite[finite > _ROUNDING * finite.max()] if finite.max() > 0 else np.ones(1)
+    left = marks.min() / 4
+    right = marks.max() * 4
     ends = np.clip(np.nan_to_num(values, nan=left, posinf=right), left, right)
     bars = ax.barh(np.arange(len(values)), ends - left, 0.65, left=left, color=[_MEASURED] * 9 + [_PROMISED] * 2)
     halo = [optional_import("matplotlib.patheffects", "plot").withStroke(linewidth=4, foreground="white")]
@@ -77,8 +87,8 @@ def ladder(analysis: Analysis, ax: Any = None) -> Any:
         text = "not computed" if np.isnan(value) else "no bound " if value == np.inf else f"{shown:.3g}"
         side = "right" if value == np.inf else "left"
         ax.text(ends[rung], rung, f" {text}", va="center", ha=side, fontsize="small", path_effects=halo)
-    if 0 < span < np.inf:
-        ax.axvline(span, color=_QUIET, alpha=0.4, zorder=0, label="vacuous from here")
+    if 0 < analysis.worst_loss < np.inf:
+        ax.axvline(analysis.worst_loss, color=_QUIET, alpha=0.4, zorder=0, label="vacuous from here")
         ax.legend(fontsize="small", frameon=False, loc="lower right", bbox_to_anchor=(1, 0.98))
     ax.set(xscale="log", xlim=(left, right))
     ax.set_yticks(range(len(values)), [f"{words}  {rung:>2}" for rung, words in enumerate(RUNGS)], fontsize="small")
@@ -87,10 +97,11 @@ def ladder(analysis: Analysis, ax: Any = None) -> Any:
 
 def coverage(coverage: Coverage, ax: Any = None) -> Any:
     """Each state's concentrability. The largest is C; a cross marks a reachable state with an untried action."""
+    require_type("coverage", coverage, Coverage)
     ax = _axes(ax, "Coverage by state", "state", "largest chance ÷ ρ")
-    lower, upper = coverage.by_state.lower, coverage.by_state.upper
-    missing, edges = np.isinf(upper), np.arange(len(upper) + 1) - 0.5
-    lower, upper = np.where(missing, 0, lower), np.where(missing, 0, upper)
+    missing = np.isinf(coverage.by_state.upper)
+    lower, upper = np.where(missing, 0, [coverage.by_state.lower, coverage.by_state.upper])
+    edges = np.arange(len(upper) + 1) - 0.5
     if (upper > 1.001 * lower).any():
         ax.stairs(upper, edges, fill=True, color=_PROMISED, alpha=0.3, label="not ruled out")
     ax.stairs(lower, edges, fill=True, color=_MEASURED, label="reached by some policy")
@@ -105,19 +116,17 @@ def coverage(coverage: Coverage, ax: Any = None) -> Any:
     return ax
 
 
-def loss_matrix(losses: Array, ax: Any = None) -> Any:
+def loss_matrix(losses: ArrayLike, ax: Any = None) -> Any:
     """A matrix `[M, N]` from `empirical_loss` or `population_loss`, with each target's argmin marked.
 
     The colour is the loss above the least in its row, since only that decides the fit.
     """
-    losses = as_numbers("losses", losses, np.float64)
+    losses = as_numbers("The result of jfqi.empirical_loss", losses, np.float64)
     if losses.ndim != 2 or losses.size == 0 or not np.isfinite(losses).all():
         raise InputError(f"losses has shape {losses.shape}; it must be a finite matrix, [targets, members].")
-    ax, excess = (
-        _axes(ax, "Loss matrix, and its row minima", "member f", "target f′"),
-        losses - losses.min(1, keepdims=True),
-    )
-    top = excess.max() or 1.0
+    ax = _axes(ax, "Loss matrix, and its row minima", "member f", "target f′")
+    excess = losses - losses.min(1, keepdims=True)
+    top = float(excess.max()) or 1.0
     bottom = np.min(excess, where=excess > _ROUNDING * top, initial=top / 10)
     image = ax.imshow(np.maximum(excess, bottom), norm="log", vmin=bottom, vmax=top, aspect="auto", cmap="Blues")
     ax.plot(losses.argmin(1), np.arange(len(losses)), ".", color=_PROMISED, markersize=4)
@@ -126,7 +135,7 @@ def loss_matrix(losses: Array, ax: Any = None) -> Any:
     return ax
 
 
-def page(analysis: Analysis, replication: Replication | None = None, losses: Array = None, *, title: str = "") -> Any:
+def page(analysis: Analysis, replication: Replication | None = None, losses: Any = None, *, title: str = "") -> Any:
     """All the pictures on one Matplotlib figure, which needs no display. Save it with `savefig`."""
     figure = optional_import("matplotlib.figure", "plot").Figure(figsize=(11, 10), layout="constrained")
     top, middle, bottom = figure.subfigures(3, 1, height_ratios=(1.1, 1.15, 0.9))

@@ -136,7 +136,7 @@ def test_a_log_that_refutes_the_stated_law_gets_no_guarantee(chain):
         assert result.bound == result.discounted_bound == result.radius.best == result.deviation_bound == np.inf
         assert np.isfinite(result.ladder[:9]).all()
     honest = jfqi.analyze(mdp, F, data, iterations=20)
-    assert not honest.vacuous
+    assert honest.worst_loss == pytest.approx(0.245) and honest.worst_loss < honest.bound < 1 and honest.vacuous
     assert jfqi.analyze(mdp, F, jfqi.count(data), iterations=20, independent=True).bound == honest.bound
     narrow = dataclasses.replace(data, reward=data.reward.astype(np.float32))
     assert jfqi.analyze(mdp, F, narrow, iterations=20).bound == honest.bound
@@ -189,9 +189,14 @@ def test_gamma_one_keeps_the_exact_quantities():
 
 
 @pytest.mark.parametrize("reward", [0, 1])
-def test_constant_rewards_keep_the_bounds_finite(reward):
+def test_the_ladder_under_constant_rewards(reward):
+    # For a reward of 1: Q* = D₀ = 2, d = 2, every iterate is 0 with η = B = ε = 1, C = 2 and I₀ = 2.
     mdp = MDP.from_outcomes([0, 0], [0, 1], [0, 0], [1, 1], [reward] * 2, gamma=0.5)
-    assert np.isfinite(jfqi.analyze(mdp, np.zeros((3, 1, 2)), balanced_log(mdp), iterations=2).ladder).all()
+    result = jfqi.analyze(mdp, np.zeros((3, 1, 2)), balanced_log(mdp), iterations=2)
+    slow = math.sqrt(1 + math.sqrt(math.log(9 / 0.05)))
+    expected = [0, 0, 8, 8, 8, *[6 * math.sqrt(2) + 2] * 5, 6 * math.sqrt(2) * slow + 2]
+    np.testing.assert_allclose(result.ladder, reward * np.array(expected))
+    assert result.worst_loss == 0 and result.vacuous
 
 
 def test_a_grid_stands_in_for_its_stack(chain):
@@ -213,7 +218,7 @@ def test_the_model_bars_actions_for_a_log_that_does_not():
     F = np.array([[[-1.0, 50]], [[-1.5, 50]], [[-2, 50]]])
     result = jfqi.analyze(mdp, F, Dataset([0], [0], [-1.0], [0]), iterations=2)
     assert (result.fit.path.tolist(), result.suboptimality) == ([0, 1], 0)
-    with pytest.raises(ValueError, match="plays action 1 in state 0"):
+    with pytest.raises(ValueError, match="does not allow: state 0, action 1"):
         jfqi.analyze(mdp, F, Dataset([0], [1], [-1.0], [0]), iterations=2)
 
 

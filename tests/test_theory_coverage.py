@@ -12,9 +12,12 @@ from hypothesis import strategies as st
 import jfqi
 from jfqi import MDP
 from jfqi._theory import coverage as coverage_module
-from jfqi._theory.reach import Steering, stopping_tail
 from tests import oracles
 from tests.instances import cyc, random_mdp, trap
+
+
+def just_above(value):
+    return pytest.approx(value * (1 + 1e-12), rel=1e-12, abs=0)
 
 
 def markov_chain(P, start, gamma=0.9):
@@ -68,11 +71,11 @@ def test_the_bracket_holds_at_all_later_times(seed, branching, endings, horizon)
     chances, found = long_sweep(mdp, 600), jfqi.concentrability(mdp, rho, horizon=horizon)
     per_step, times = (chances / scarcest).max(1), np.arange(600)
     discounted = (0.2**2 * ((times + 1) * 0.8**times) @ per_step**0.5) ** 2
-    assert (chances.max(0) <= found.reach.upper * (1 + 1e-11)).all()
+    assert (chances.max(0) <= found.reach.upper * (1 + 1e-13)).all()
     assert found.discounted.lower - 1e-9 <= discounted <= found.discounted.upper + 1e-9 <= found.upper + 1e-9
     later = per_step[found.horizon + 1 :]
     assert ((found.tail.lower - 1e-9 <= later) & (later <= found.tail.upper + 1e-9)).all()
-    assert found.slack < 1e-14
+    assert found.slack < 1e-10
     if horizon is None:
         assert found.upper == pytest.approx(found.lower, rel=1e-4)
 
@@ -80,19 +83,15 @@ def test_the_bracket_holds_at_all_later_times(seed, branching, endings, horizon)
 def test_a_supremum_that_is_never_attained():
     mdp = markov_chain([[0.5, 0.25, 0.25], [0, 1, 0], [0, 0, 1]], [1, 0, 0])
     reach = jfqi.concentrability(mdp, horizon=2).reach
-    assert (reach.lower[1], reach.upper[1]) == (3 / 8, 1 / 2)
-    steering = Steering.of(mdp)
-    last = steering.apply(steering.apply(np.array([0.0, 1, 0])))
-    assert (last.max(), stopping_tail(steering, last, 1)) == (1, (1 / 2, 0))
+    assert (reach.lower[1], reach.upper[1]) == (3 / 8, just_above(1 / 2))
 
 
 def test_periodic_chains():
     mdp = markov_chain([[0, 1], [1, 0]], [0.75, 0.25])
-    found, steering = jfqi.concentrability(mdp, horizon=2), Steering.of(mdp)
-    assert (found.lower, found.upper) == (1.5, 1.5)
-    assert [stopping_tail(steering, np.array([1.0, 0]), period)[0] for period in (1, 2)] == [1, 0.75]
+    found = jfqi.concentrability(mdp, horizon=2)
+    assert (found.lower, found.upper) == (1.5, just_above(1.5))
     ring = jfqi.concentrability(markov_chain(np.roll(np.eye(11), 1, 1), np.arange(11) / 55))
-    assert ring.lower == ring.upper == pytest.approx(2)
+    assert (ring.lower, ring.upper) == (pytest.approx(2), just_above(2))
 
 
 def test_a_slow_leak_is_bounded_by_its_limit():
@@ -113,16 +112,16 @@ def test_stationary_policies_reach_less():
 def test_the_discounted_form():
     found = jfqi.concentrability(cyc()[0])
     assert found.per_step[:4].tolist() == [4, 4, 0, 0]
-    assert (found.discounted.lower, found.discounted.upper, found.upper) == (1, 1, 4)
-    assert jfqi.concentrability(trap()[0]).upper == 2
+    assert (found.discounted.lower, found.discounted.upper, found.upper) == (1, just_above(1), just_above(4))
+    assert jfqi.concentrability(trap()[0]).upper == just_above(2)
 
 
 def test_only_reachable_pairs_need_data():
     columns = [0, 0, 1, 2], [0, 1, 0, 0], [0, 1, 3, 2], [1, 1, 1, 1], [0] * 4
     mdp = MDP.from_outcomes(*columns, gamma=0.9, start=[1, 0, 0, 0])
-    assert jfqi.concentrability(mdp, [[0.25, 0.25], [0.5, 0], [0, 0], [0, 0]]).upper == 4
+    assert jfqi.concentrability(mdp, [[0.25, 0.25], [0.5, 0], [0, 0], [0, 0]]).upper == just_above(4)
     found = jfqi.concentrability(mdp, [[0.5, 0], [0.5, 0], [0, 0], [0, 0]])
-    assert (found.lower, found.discounted.upper, found.state.upper) == (np.inf, np.inf, 2)
+    assert (found.lower, found.discounted.upper, found.state.upper) == (np.inf, np.inf, just_above(2))
     assert found.uncovered.tolist() == [[0, 1]]
     ended = MDP.from_outcomes(*columns, gamma=0.9, start=[0, 0, 0, 1])
     assert jfqi.concentrability(ended).upper == 0
@@ -142,7 +141,7 @@ def test_a_model_too_large_to_sweep_still_gets_a_bracket(monkeypatch):
     found, per_step = jfqi.concentrability(mdp, rho), (long_sweep(mdp, 99) / scarcest).max(1)
     np.testing.assert_allclose(found.per_step, per_step[:2])
     assert per_step[2:].max() <= found.tail.upper <= found.upper
-    with pytest.raises(ValueError, match="over the limits"):
+    with pytest.raises(ValueError, match="over the limit"):
         jfqi.concentrability(mdp, horizon=5)
 
 

@@ -50,8 +50,8 @@ def test_the_error_collapses_once_the_class_is_resolved():
 def test_the_slope_interval_covers():
     n, rng = np.array([10, 100, 1000]), np.random.default_rng(0)
     draws = abs(rng.normal(size=(1000, 3, 300))) / n[:, None] ** 0.5
-    low, high = np.transpose([replication._rate(n, error, 0.1)["slope_interval"] for error in draws])
-    assert ((low < -0.5) & (high > -0.5)).mean() == pytest.approx(0.9, abs=0.03)
+    slope, margin = np.transpose([replication._rate(n, error, 0.1) for error in draws])
+    assert (abs(slope + 0.5) < margin).mean() == pytest.approx(0.9, abs=0.03)
 
 
 def test_the_loss_of_two_close_arms():

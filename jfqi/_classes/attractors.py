@@ -1,11 +1,13 @@
 """Where FQI ends from every start: the cycles of its map, their basins and their true values."""
 
+from collections.abc import Callable
+from operator import attrgetter
 from typing import TypeAlias
 
 import jax
 import numpy as np
 
-from jfqi._base import ArrayLike, Float, InputError, Int, checks, record
+from jfqi._base import Array, ArrayLike, Float, InputError, Int, checks, record
 from jfqi._base.loops import distinct_rows, in_padded_blocks, power_of_two
 from jfqi._base.precision import entry_point
 from jfqi._exact import ClassLike, empirical_update, population_update
@@ -13,7 +15,7 @@ from jfqi._model.bellman import greedy
 from jfqi._model.counts import Counts
 from jfqi._model.data import Dataset
 from jfqi._model.mdp import MDP, require_mdp
-from jfqi._model.planning import evaluate
+from jfqi._model.planning import Evaluation, evaluate
 from jfqi._search.function_class import Stack, Update
 from jfqi._search.storage import as_class
 
@@ -156,14 +158,16 @@ def _walk(successor: np.ndarray, goal: np.ndarray) -> tuple[np.ndarray, np.ndarr
     return ahead, steps
 
 
-def greedy_returns(mdp: MDP, F: Stack, members: Int[np.ndarray, " L"]) -> Float[np.ndarray, " L"]:
-    """J of these members' greedy policies. Each distinct policy is evaluated once."""
+def greedy_returns(
+    mdp: MDP, F: Stack, members: Int[np.ndarray, " L"], score: Callable[[Evaluation], Array] = attrgetter("value")
+) -> Float[np.ndarray, " L"]:
+    """J, or another `score`, of these members' greedy policies. Each distinct policy is evaluated once."""
     block = power_of_two(2**20 / max(mdp.num_states**2, mdp.allowed.size), most=64)
     allowed = np.asarray(mdp.allowed)
     policies = in_padded_blocks(lambda part: greedy(np.asarray(F.members[part]), allowed), block, members)
     first, place = distinct_rows(policies)
-    values = in_padded_blocks(jax.vmap(lambda policy: evaluate(mdp, policy).value), block, policies[first])
+    values = in_padded_blocks(jax.vmap(lambda policy: score(evaluate(mdp, policy))), block, policies[first])
     for failed in np.flatnonzero(np.isnan(values)):
         # Outside vmap, a policy that has no value raises with the reason.
-        values[failed] = evaluate(mdp, policies[first[failed]]).value
+        values[failed] = score(evaluate(mdp, policies[first[failed]]))
     return np.asarray(values)[place]

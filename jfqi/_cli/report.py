@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from jfqi import bounds
+from jfqi._base import Scalar
 from jfqi._cli.output import printable
 from jfqi._model.mdp import MDP
 from jfqi._theory.analysis import Analysis
@@ -71,18 +72,19 @@ def facts(analysis: Analysis, mdp: MDP, *, name: str, members: int, origin: str,
         "norm_bound": analysis.norm_bound,
         "residual_bound": analysis.residual_bound,
         "sup_bound": analysis.sup_bound,
+        "worst_loss": analysis.worst_loss,
         "vacuous": analysis.vacuous,
         "rows_to_say_anything": _rows_to_say_anything(analysis),
         "refusals": analysis.refusals,
     }
 
 
-def _rows_to_say_anything(analysis: Analysis) -> float:
+def _rows_to_say_anything(analysis: Analysis) -> Scalar:
     known = analysis.assumptions
-    if analysis.refusals:
+    if analysis.refusals or analysis.worst_loss == 0:
         return math.inf
     return bounds.rows_needed(
-        np.ptp(known.value_range),
+        analysis.worst_loss,
         known,
         spread=known.spread,
         inherent_error=known.inherent_error,
@@ -177,13 +179,15 @@ def _outcome(facts: dict[str, Any]) -> dict[str, str]:
 def _verdict(facts: dict[str, Any]) -> str:
     if facts["refusals"]:
         return f"No guarantee: {'; '.join(facts['refusals'])}. The exact quantities above still hold."
-    span = _number(np.ptp(facts["value_range"]))
+    span = _number(facts["worst_loss"])
     rows = facts["rows_to_say_anything"]
     claim = f"Guarantee: except with probability {facts['delta']:g}, the loss is at most {_at_most(facts['bound'])}."
     if not facts["vacuous"]:
-        return f"{claim} It is not vacuous: the range of the values alone gives {span}."
-    if math.isinf(rows):
+        return f"{claim} It is not vacuous: the worst policy loses {span}."
+    if facts["worst_loss"] == 0:
+        mend = "Every policy is optimal."
+    elif math.isinf(rows):
         mend = "No number of rows would mend that: it takes a class that is nearer to closed, or more iterations."
     else:
         mend = f"It would say more from {_at_most(rows)} rows on." if rows > facts["rows"] else ""
-    return f"{claim} That is vacuous: the range of the values alone gives {span}. {mend}"
+    return f"{claim} That is vacuous: the worst policy loses {span}. {mend}"

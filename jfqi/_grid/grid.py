@@ -9,7 +9,7 @@ import numpy as np
 
 from jfqi._base import Array, Flag, Float, InputError, Int, checks, record, static
 from jfqi._base.loops import spoil, take
-from jfqi._base.precision import as_array, entry_point, in_float64, is_concrete, namespace
+from jfqi._base.precision import as_array, entry_point, in_float64, is_concrete, namespace, widen
 from jfqi._base.types import PairMask, QStack, QTable
 from jfqi._grid.closure import grid_closure
 from jfqi._grid.projection import Ladder, Projection
@@ -90,7 +90,7 @@ class GridClass(FunctionClass):
         return grid_closure(self, problem)
 
     def value_ranges(self, allowed: PairMask) -> tuple[tuple[float, float], tuple[float, float]]:
-        span = float(self.levels.min()), float(self.levels.max())
+        span: Any = (widen(self.levels).min(), widen(self.levels).max())
         return span, span
 
     def projection(self, rho: QTable) -> Projection:

@@ -1,10 +1,13 @@
 """Logs drawn as counts: exact multinomial draws whose cost does not grow with n."""
 
+from dataclasses import replace
+
 import jax
 import numpy as np
 
-from jfqi._base import Array
+from jfqi._base import Float, Int
 from jfqi._base.loops import segment_sum
+from jfqi._base.types import QTable
 from jfqi._model.counts import Counts
 from jfqi._model.mdp import MDP
 from jfqi._model.outcomes import Outcomes
@@ -14,33 +17,29 @@ MAX_DRAWS = 2**53
 _MOST_TABLE_ENTRIES = 2**23
 
 
-def generator(key: Array, *stream: int) -> np.random.Generator:
-    return np.random.default_rng([*np.asarray(jax.random.key_data(key)).tolist(), *stream])
-
-
-def possible_rows(mdp: MDP, rho: Array) -> tuple[Outcomes, Array]:
+def possible_rows(mdp: MDP, rho: QTable) -> tuple[Outcomes, Float[np.ndarray, " K"]]:
     """The outcomes that a row drawn under ρ can show, and the chance of each."""
     outcomes = jax.tree.map(np.asarray, mdp.outcomes)
     mass = np.asarray(rho).ravel()[outcomes.pair] * outcomes.probability
     return jax.tree.map(lambda column: column[mass > 0], outcomes), mass[mass > 0] / mass.sum()
 
 
-def draw_counts(rng: np.random.Generator, mdp: MDP, n: int, rho: Array) -> Counts:
+def draw_counts(rng: np.random.Generator, mdp: MDP, n: int, rho: QTable) -> Counts:
     """The `count` of one log of n independent rows."""
     rows, mass = possible_rows(mdp, rho)
     number = rng.multinomial(n, mass)
     visits = segment_sum(number, rows.pair, mdp.allowed.size)
     share = number / np.maximum(visits[rows.pair], 1)
-    outcomes = Outcomes(rows.pair, rows.next_state, share, rows.reward, rows.done, mdp.shape)
-    return Counts(outcomes, visits.reshape(mdp.shape), mdp.allowed, np.float64(0))
+    return Counts(replace(rows, probability=share), visits.reshape(mdp.shape), mdp.allowed, 0.0, labels=mdp.labels)
 
 
 class Quantiles:
     """Draws from several laws on 0, 1, … by inversion. A few random bits and one look-up settle most draws."""
 
-    def __init__(self, weights: Array, bits: int) -> None:
+    def __init__(self, weights: Float[np.ndarray, "laws width"], bits: int) -> None:
         laws, self.width = weights.shape
-        self.buckets, edges = 2**bits, np.cumsum(weights, 1)
+        self.buckets = 2**bits
+        edges = np.cumsum(weights, 1)
         # Law i takes up [i, i + 1) of one rising sequence.
         self.edges = (edges / edges[:, -1:] + np.arange(laws)[:, None]).ravel() * self.buckets
         above = np.ceil(self.edges).astype(np.intp)
@@ -49,8 +48,7 @@ class Quantiles:
         self.table[above[above > self.edges] - 1] = -1
         self.offsets = self.buckets * np.arange(laws)
 
-    def draw(self, rng: np.random.Generator, size: int) -> Array:
-        """`[size, laws]`."""
+    def draw(self, rng: np.random.Generator, size: int) -> Int[np.ndarray, "size laws"]:
         total = len(self.offsets) * size
         bits = rng.bit_generator.random_raw(-(-total // 4)).view(np.uint16)[:total] & np.uint16(self.buckets - 1)
         bucket = (bits.reshape(size, -1) + self.offsets[None]).ravel()
@@ -69,8 +67,10 @@ class Multinomial:
     count is one look-up, several times faster than a chain of binomials. That chain serves in all other cases.
     """
 
-    def __init__(self, n: int, mass: Array, logs: int) -> None:
-        self.n, self.mass, self.poisson = n, mass, None
+    def __init__(self, n: int, mass: Float[np.ndarray, " K"], logs: int) -> None:
+        self.n = n
+        self.mass = mass
+        self.poisson = None
         rate = max(n - 2 * n**0.5, 1e-9) * mass
         # Less than 1e-18 of a Poisson law lies further than this from its mean.
         reach = int(9 * rate.max() ** 0.5) + 24
@@ -82,8 +82,7 @@ class Multinomial:
             self.poisson = Quantiles(np.exp(log_weights - log_weights.max(1, keepdims=True)), bits=10)
             self.single = Quantiles(mass[None], bits=16)
 
-    def draw(self, rng: np.random.Generator, logs: int) -> Array:
-        """Counts, `[logs, outcomes]`."""
+    def draw(self, rng: np.random.Generator, logs: int) -> Int[np.ndarray, "logs K"]:
         if self.poisson is None:
             return rng.multinomial(self.n, self.mass, logs)
         counts = self.poisson.draw(rng, logs) + self.least[None]

@@ -1,43 +1,42 @@
 """One run of FQI on a known model: what the theory promises, what happened, and where the two part."""
 
-from typing import Any
+import dataclasses
 
 import numpy as np
 
 from jfqi import bounds
-from jfqi._base import Array, InputError, record, static
-from jfqi._base.checks import as_count
+from jfqi._base import ArrayLike, Float, InputError, Scalar, checks, record, static
+from jfqi._base.loops import pad_rows, power_of_two
 from jfqi._base.precision import in_float64
-from jfqi._classes.diagnosis import check_realizability
+from jfqi._base.records import describe
+from jfqi._base.types import QTable, Values
+from jfqi._classes.diagnosis import Realizability, check_realizability
+from jfqi._exact import ClassLike, population_update
 from jfqi._fqi.fqi import fqi
+from jfqi._fqi.functions import QLike, first_table
 from jfqi._fqi.result import Fit, places
+from jfqi._model.bellman import on_allowed, state_values
 from jfqi._model.counts import Counts
 from jfqi._model.data import Dataset
-from jfqi._model.mdp import MDP
-from jfqi._model.planning import evaluate, solve
-from jfqi._search.function_class import FunctionClass as StructuredClass
+from jfqi._model.graphs import reachable_states
+from jfqi._model.mdp import MDP, require_mdp
+from jfqi._model.planning import Solution, evaluate, solve
+from jfqi._model.policy import PolicyLike
+from jfqi._search.function_class import FunctionClass
+from jfqi._search.storage import as_class
 from jfqi._theory import uniform
-from jfqi._theory.assumptions import (
-    UNDISCOUNTED,
-    Assumptions,
-    best_fits,
-    check_inputs,
-    loss_of,
-    measure,
-    reward_range_of,
-)
+from jfqi._theory.assumptions import Assumptions, backups_of, loss_of, measure, norms, reward_range_of
 from jfqi._theory.evidence import Evidence, examine
-from jfqi._theory.ladder import Comparison, Path, coverage_rungs, init_term
-from jfqi._theory.tables import backups_of, norms, on_allowed, values_of
+from jfqi._theory.ladder import Comparison, Path, coverage_rungs
 
 MAX_ITERATIONS = 10**6
-# A structured class with at most this many entries in all is stacked, for the maxima over its members.
-_STACKABLE = 2**18
+# Any class with at most this many entries in all is listed, for the maxima over its members.
+_LISTABLE = 2**18
 
 
 @record
 class Errors:
-    """What each iteration j = 1 … k did, `[k]`. Norms are under ρ, and h is the member nearest to T f_{j−1}.
+    """What each iteration j = 1 … k did. Norms are under ρ, and h is the member nearest to T f_{j−1}.
 
     Attributes:
         total: η_j = ‖f_j − T f_{j−1}‖, which is at most `estimation + approximation`.
@@ -48,12 +47,12 @@ class Errors:
         sup: sup |f_j − T f_{j−1}|, for `bounds.propagate`.
     """
 
-    total: Array
-    approximation: Array
-    estimation: Array
-    excess: Array
-    distance: Array
-    sup: Array
+    total: Float[np.ndarray, " k"]
+    approximation: Float[np.ndarray, " k"]
+    estimation: Float[np.ndarray, " k"]
+    excess: Float[np.ndarray, " k"]
+    distance: Float[np.ndarray, " k"]
+    sup: Float[np.ndarray, " k"]
 
 
 @record
@@ -64,9 +63,9 @@ class Analysis:
         suboptimality: J* − J(π), for the greedy policy π of the last iterate.
         bound: The guarantee on it, which holds with probability 1 − δ: `ladder[9]`.
         discounted_bound: The same guarantee with the discounted concentrability; never larger.
-        vacuous: Whether `bound` says no more than the range of the values does.
+        worst_loss: J* minus the least J of any policy. At γ = 1 it may be infinite.
         refusals: Why the guarantee is infinite; empty if it is not.
-        ladder: The proof's eleven rungs, from the true loss to the slow bound, `[11]`. Only the step from 8 to 9
+        ladder: The proof's eleven rungs, from the true loss to the slow bound. Only the step from 8 to 9
             can go down. Rung 8 is NaN for a class that is too large to list.
         optimal_value: J*.
         value: J(π).
@@ -75,7 +74,7 @@ class Analysis:
         delta: δ.
         n: The number of independent rows, or of episodes.
         episodic: Whether n counts episodes.
-        rho: The law of the data, `[S, A]`. For episodes it is E[visits] / horizon.
+        rho: The law of the data. For episodes it is E[visits] / horizon.
         assumptions: The ranges, the closure and the coverage.
         realizability: As from `check_realizability`, with ρ scaled to sum to 1.
         errors: The error of each iteration, and its split.
@@ -83,55 +82,63 @@ class Analysis:
         worst_error: What they bound: the largest ‖φ(f′) − T f′‖ on this log, over F ∪ {f₀}.
         deviation: The largest |L_D − E L_D| on this log, over members and targets.
         deviation_bound: Hoeffding's bound on it.
-        regret: The performance-difference identity: each state's share of `suboptimality`, `[S]`.
-        value_gap: |V_f − V*| of the last iterate, `[S]`.
-        value_gap_bound: Jiang's Lemma 1: |f − Q*| at the action that maximises max(f, Q*), `[S]`.
+        regret: The performance-difference identity: each state's share of `suboptimality`.
+        value_gap: |V_f − V*| of the last iterate.
+        value_gap_bound: Jiang's Lemma 1: |f − Q*| at the action that maximises max(f, Q*).
         norm_bound: Jiang's equation (1), a bound on the loss that lies between rungs 2 and 6.
         residual_bound: 2 √C ‖f − T f‖ / (1 − γ), a bound on the loss from the last iterate alone.
         sup_bound: Singh and Yee's 2 sup |f − Q*| / (1 − γ).
     """
 
-    suboptimality: Array
-    bound: Array
-    discounted_bound: Array
-    vacuous: Array
-    ladder: Array
-    optimal_value: Array
-    value: Array
+    suboptimality: Scalar
+    bound: float
+    discounted_bound: float
+    worst_loss: Scalar
+    ladder: Float[np.ndarray, " 11"]
+    optimal_value: Scalar
+    value: Scalar
     fit: Fit
-    gamma: Array
-    delta: Array
-    n: Array
-    rho: Array
+    gamma: float
+    delta: float
+    n: int
+    rho: QTable
     assumptions: Assumptions
-    realizability: Any
+    realizability: Realizability
     errors: Errors
     radius: bounds.Rates
-    worst_error: Array
-    deviation: Array
-    deviation_bound: Array
-    regret: Array
-    value_gap: Array
-    value_gap_bound: Array
-    norm_bound: Array
-    residual_bound: Array
-    sup_bound: Array
+    worst_error: float
+    deviation: float
+    deviation_bound: Scalar
+    regret: Values
+    value_gap: Values
+    value_gap_bound: Values
+    norm_bound: float
+    residual_bound: float
+    sup_bound: Scalar
     episodic: bool = static()
     refusals: tuple[str, ...] = static()
+
+    def __repr__(self) -> str:
+        return describe(self, ("suboptimality", "bound", "vacuous", "value", "optimal_value", "n", "delta", "refusals"))
+
+    @property
+    def vacuous(self) -> bool:
+        """Whether `bound` reaches `worst_loss`, and so says nothing."""
+        return bool(self.bound >= self.worst_loss)
 
 
 @in_float64
 def analyze(
     mdp: MDP,
-    F: Any,
+    F: ClassLike,
     data: Dataset | Counts,
     *,
-    rho: Array = None,
+    rho: ArrayLike | None = None,
     iterations: int,
     delta: float = 0.05,
-    init: Array = None,
+    init: QLike | None = None,
     reward_range: tuple[float, float] | None = None,
-    behaviour: Array = None,
+    behaviour: PolicyLike | None = None,
     horizon: int | None = None,
     independent: bool = False,
 ) -> Analysis:
@@ -142,125 +149,135 @@ def analyze(
 
     Args:
         mdp: The true model, which also gives γ.
-        F: The class: `[N, S, A]`, or a `GridClass`.
+        F: The class: `[N, S, A]`, or a `FunctionClass`.
         data: Independent rows, or independent episodes if it has an `episode` column; or the `count` of rows.
+            It is matched to the model by label.
         rho: The law that the rows were drawn from, `[S, A]`; by default uniform over the allowed pairs.
             For episodes, the expected visits divided by `horizon`.
         iterations: k.
         delta: The guarantee may fail with this probability.
-        init: f₀, `[S, A]`; by default the zero function.
+        init: f₀, as for `fqi`. Like F, it must be fixed before the data.
         reward_range: Bounds on the realised rewards, if they are noisier than the model's outcomes.
         behaviour: For episodes, the policy that played them, as for `occupancy`. It sets `rho`.
         horizon: For episodes, the limit on their length that was set beforehand.
         independent: Vouches that the rows were independent: for counts, which cannot tell, and for rows that
             were put in an order that looks like trajectories.
     """
-    F, init = check_inputs(mdp, F, init, delta, data, rho, behaviour)
-    iterations, gamma = as_count("iterations", iterations), float(mdp.gamma)
-    if iterations > MAX_ITERATIONS:
-        raise InputError(f"iterations is {iterations:,}, over the limit of {MAX_ITERATIONS:,} for an analysis.")
-    rewards = reward_range_of(mdp, reward_range)
-    evidence = examine(mdp, data, rho, behaviour, horizon, independent, rewards)
-    rho, optimum = evidence.mass * evidence.rho, solve(mdp)
+    require_mdp(mdp)
+    checks.require_concrete("The analysis branches on its values", mdp, F, data, rho, init, behaviour)
+    F = as_class(F, mdp.shape)
+    delta = checks.as_delta(delta)
+    iterations = checks.as_count("iterations", iterations)
+    checks.require_at_most("iterations", iterations, MAX_ITERATIONS)
+    gamma = float(mdp.gamma)
+    first = first_table(init, mdp.allowed, mdp.labels)
+    evidence = examine(mdp, data, rho, behaviour, horizon, independent, reward_range)
+    law = evidence.law
+    known = measure(mdp, F, first, law, reward_range_of(mdp, reward_range))
+    coverage = known.coverage
+    optimum = solve(mdp)
 
-    fit, path = _run(mdp, F, evidence.counts, iterations, init)
-    value, comparison = evaluate(mdp, fit.policy).value, Comparison(mdp, optimum, path, fit.policy)
-    errors = _split(path, best_fits(mdp, F, path.tables, evidence.rho), comparison.q_star, rho)
-    assumptions = measure(mdp, F, init, evidence.rho, rewards, errors.approximation[0] ** 2, evidence.mass)
-    worst_error, deviation = _worst_cases(mdp, F, init, comparison.q_star, evidence)
-    worst_error, coverage = np.maximum(worst_error, errors.total.max()), assumptions.coverage
+    fit = fqi(F, evidence.counts, gamma, iterations, first, keep=True)
+    tables = on_allowed(np.array([first, *(iterate.table for iterate in fit.iterates or ())]), mdp.allowed)
+    order = np.append(0, 1 + places(iterations, fit.steps, fit.steps, fit.cycle_length))
+    path = Path(tables, backups_of(mdp, tables), order)
+    evaluation = evaluate(mdp, fit.policy)
+    suboptimality = loss_of(mdp, optimum, evaluation.v)
+    comparison = Comparison(mdp, optimum, path, fit.policy)
+    errors = _split(mdp, F, path, comparison.q_star, law)
+    worst_error = deviation = np.nan
+    if F.is_listed or F.log_size <= np.log(_LISTABLE / law.size):
+        worst_error = max(uniform.worst_step_error(mdp, F.listed(), evidence), errors.total.max())
+        deviation = uniform.largest_deviation(mdp, F.listed(), first, comparison.q_star, evidence)
 
-    radius = assumptions.radius(evidence.n, delta)
-    hoeffding = bounds.hoeffding_deviation(
-        F, evidence.n, spread=assumptions.spread, delta=delta, holds_init=assumptions.holds_init
-    )
+    radius = known.radius(evidence.n, delta)
+    hoeffding = bounds.hoeffding_deviation(F, evidence.n, spread=known.spread, delta=delta, holds_init=known.holds_init)
     if evidence.doubt:
-        radius, hoeffding = bounds.Rates(*np.full(3, np.inf)), np.float64(np.inf)
-    left = init_term(assumptions, gamma, iterations)
-    exact = np.array(comparison.exact_rungs(rho, errors.total, left))
-    promised = [assumptions.loss_bound(eta, gamma, iterations) for eta in (worst_error, radius.best, radius.slow)]
-    ladder = np.concatenate([exact, coverage_rungs(coverage, gamma, errors.total) + left, promised])
-    suboptimality = loss_of(optimum, value)
+        radius = bounds.Rates(*np.full(3, np.inf))
+        hoeffding = radius.best
+    init_term = np.inf if gamma == 1 else 2 * gamma**iterations * known.init_error / (1 - gamma)
+    exact = comparison.exact_rungs(law, errors.total, init_term)
+    promised = known.loss_bound(np.array([worst_error, radius.best, radius.slow]), gamma, iterations)
+    ladder = np.concatenate([exact, coverage_rungs(coverage, gamma, errors.total) + init_term, promised])
     if np.isnan(comparison.visits).any():
         # At γ = 1 the identity needs a policy that ends.
-        ladder[0], ladder[1:] = suboptimality, np.inf
+        ladder = np.append(suboptimality, np.full(10, np.inf))
 
-    last = path.tables[path.order[-1]]
-    residual = norms((last - path.backups[path.order[-1]])[None], rho)[0]
-    discounted_bound = residual_bound = np.float64(np.inf)
+    last = tables[order[-1]]
+    residual = norms((last - path.backups[order[-1]])[None], law)[0]
+    discounted_bound = residual_bound = np.inf
     if gamma < 1 and coverage.upper < np.inf:
         residual_bound = 2 * np.sqrt(coverage.upper) * residual / (1 - gamma)
     if ladder[9] < np.inf:
-        discounted_bound = min(
-            2 * np.sqrt(coverage.discounted.upper) * radius.best / (1 - gamma) ** 2 + left, ladder[9]
-        )
+        discounted_bound = 2 * np.sqrt(coverage.discounted.upper) * radius.best / (1 - gamma) ** 2 + init_term
     return Analysis(
         suboptimality=suboptimality,
         bound=ladder[9],
-        discounted_bound=discounted_bound,
-        vacuous=ladder[9] >= np.ptp(assumptions.value_range),
+        discounted_bound=min(discounted_bound, ladder[9]),
+        worst_loss=_worst_loss(mdp, optimum),
         ladder=ladder,
         optimal_value=optimum.value,
-        value=value,
+        value=evaluation.value,
         fit=fit,
-        gamma=np.float64(gamma),
-        delta=np.float64(delta),
-        n=np.int64(evidence.n),
-        rho=rho,
-        assumptions=assumptions,
-        realizability=check_realizability(F, mdp, evidence.rho),
+        gamma=gamma,
+        delta=delta,
+        n=evidence.n,
+        rho=mdp.labels.tag(law),
+        assumptions=known,
+        realizability=check_realizability(F, mdp, law / law.sum()),
         errors=errors,
         radius=radius,
         worst_error=worst_error,
         deviation=deviation,
         deviation_bound=hoeffding,
         regret=comparison.regret,
-        value_gap=abs(values_of(mdp, last) - optimum.v),
+        value_gap=np.abs(state_values(last, mdp.allowed) - optimum.v),
         value_gap_bound=abs(comparison.gap[comparison.states, comparison.witness(last)]),
-        norm_bound=np.float64(comparison.norm_bound() if gamma < 1 else np.inf),
+        norm_bound=comparison.norm_bound() if gamma < 1 else np.inf,
         residual_bound=residual_bound,
-        sup_bound=bounds.singh_yee_q(abs(comparison.gap).max(), gamma) if gamma < 1 else np.float64(np.inf),
+        sup_bound=bounds.singh_yee_q(abs(comparison.gap).max(), gamma) if gamma < 1 else np.inf,
         episodic=evidence.episodic,
-        refusals=_refusals(gamma, assumptions, evidence),
+        refusals=_refusals(mdp, coverage.uncovered, evidence),
     )
 
 
-def _run(mdp: MDP, F: Any, counts: Counts, iterations: int, init: Array) -> tuple[Fit, Path]:
-    if isinstance(F, StructuredClass):
-        fit = fqi(F, counts, mdp.gamma, iterations, init, keep=True)
-        tables = np.stack([iterate(ids=np.arange(mdp.num_states)) for iterate in fit.iterates or ()])
-        order = places(iterations, fit.steps, fit.steps, fit.cycle_length)
+def _split(mdp: MDP, F: FunctionClass, path: Path, q_star: QTable, law: QTable) -> Errors:
+    count = len(path.tables)
+    # Padded, runs of different lengths share a compilation.
+    targets = pad_rows(path.tables, power_of_two(2 * count - 1, least=8))
+    update = population_update(F, targets, mdp, law / law.sum())
+    if update.q is None:
+        best = uniform.members_at(mdp, F.listed(), np.asarray(update.index)[:count])
     else:
-        fit = fqi(F, counts, mdp.gamma, iterations, init)
-        members, order = np.unique(fit.path, return_inverse=True)
-        tables = F[members]
-    tables = np.concatenate([init[None], on_allowed(mdp, tables)])
-    return fit, Path(tables, backups_of(mdp, tables), np.append([0], order + 1))
-
-
-def _split(path: Path, best: Array, q_star: Array, rho: Array) -> Errors:
-    """`best` holds the member nearest to the backup of each of the path's tables."""
-    (before, after), step = np.unique(np.stack([path.order[:-1], path.order[1:]]), axis=1, return_inverse=True)
+        best = on_allowed(update.q[:count], mdp.allowed)
+    (before, after), step = np.unique([path.order[:-1], path.order[1:]], axis=1, return_inverse=True)
     error = path.tables[after] - path.backups[before]
-    total, approximation = norms(error, rho), norms(best - path.backups, rho)[before]
-    estimation, distance = norms(path.tables[after] - best[before], rho), norms(path.tables - q_star[None], rho)[after]
-    columns = (total, approximation, estimation, np.maximum(total**2 - approximation**2, 0), distance)
-    return Errors(*(column[step.ravel()] for column in (*columns, abs(error).max((1, 2)))))
+    total = norms(error, law)
+    approximation = norms(best - path.backups, law)[before]
+    estimation = norms(path.tables[after] - best[before], law)
+    excess = np.maximum(total**2 - approximation**2, 0)
+    distance = norms(path.tables - q_star, law)[after]
+    sup = np.abs(error).max((1, 2))
+    return Errors(*np.stack([total, approximation, estimation, excess, distance, sup])[:, step.ravel()])
 
 
-def _worst_cases(mdp: MDP, F: Any, init: Array, q_star: Array, evidence: Evidence) -> tuple[Array, Array]:
-    if isinstance(F, StructuredClass):
-        if F.log_size > np.log(_STACKABLE / init.size):
-            return np.float64(np.nan), np.float64(np.nan)
-        F = np.asarray(F.stack())
-    worst_error = np.sqrt(evidence.mass) * uniform.worst_step_error(mdp, F, evidence)
-    return worst_error, np.float64(uniform.largest_deviation(mdp, F, init, q_star, evidence))
+def _worst_loss(mdp: MDP, optimum: Solution) -> Scalar:
+    """The worst policy is the best one for the negated rewards. A state that is never reached has no say."""
+    sign = np.zeros(mdp.shape)
+    sign[reachable_states(mdp)] = -1
+    outcomes = dataclasses.replace(mdp.outcomes, reward=sign.ravel()[mdp.outcomes.pair] * mdp.outcomes.reward)
+    try:
+        negated = solve(dataclasses.replace(mdp, outcomes=outcomes, mean_reward=sign * mdp.mean_reward))
+    except InputError:
+        return np.inf
+    return loss_of(mdp, optimum, -negated.v)
 
 
-def _refusals(gamma: float, assumptions: Assumptions, evidence: Evidence) -> tuple[str, ...]:
-    reasons, uncovered = [UNDISCOUNTED if gamma == 1 else None, evidence.doubt], assumptions.coverage.uncovered
-    if len(uncovered):
-        (state, action), others = uncovered[0], len(uncovered) - 1
+def _refusals(mdp: MDP, uncovered: np.ndarray, evidence: Evidence) -> tuple[str, ...]:
+    reasons = ["gamma is 1, and the bounds divide by 1 − gamma" if mdp.gamma == 1 else None, evidence.doubt]
+    for state, action in uncovered[:1]:
+        others = len(uncovered) - 1
         more = f", nor to {others:,} more such pair{'s' * (others > 1)}" if others else ""
-        reasons.append(f"rho gives no weight to action {action} in the reachable state {state}{more}")
+        place = f"action {mdp.labels.actions[action]} in the reachable state {mdp.labels.states[state]}"
+        reasons.append(f"rho gives no weight to {place}{more}")
     return tuple(filter(None, reasons))

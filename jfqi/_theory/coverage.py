@@ -1,29 +1,35 @@
 """Concentrability: how much likelier any policy can make a pair than the data does."""
 
 import dataclasses
+from typing import Any, Generic, TypeVar
 
 import numpy as np
 
-from jfqi._base import Array, InputError, record
-from jfqi._base.checks import as_count
-from jfqi._base.precision import in_float64, is_concrete
+from jfqi._base import EPS, ArrayLike, Float, Int, checks, record
+from jfqi._base.loops import segment_max, segment_sum
+from jfqi._base.precision import in_float64
 from jfqi._base.progress import progress
+from jfqi._base.records import describe
+from jfqi._base.types import QTable
 from jfqi._model.mdp import MDP, as_rho, require_mdp
-from jfqi._theory.reach import MAX_SWEPT_STATES, Steering, Sweep
+from jfqi._theory.reach import MAX_SWEPT_STATES, Exits, Steering
 
 MAX_HORIZON = 2**16
-_FIRST_HORIZON, _LAST_HORIZON = 8, 4096
-_TOLERANCE = 1e-6
-# Limits in operations, not seconds, so that the bracket is the same on every machine.
-_SWEEP_WORK, _STOPPING_WORK = 6e9, 1e9
+_FIRST_HORIZON = 8
+_LAST_HORIZON = 4096
+# A limit in operations, not seconds, so that the bracket is the same on every machine.
+_MOST_WORK = 6e9
+# Smaller chances are dropped from a sweep, since subnormal numbers are slow. The upper ends allow for that.
+_NEGLIGIBLE = 1e-150
+_End = TypeVar("_End", float, np.ndarray)
 
 
 @record
-class Bracket:
+class Bracket(Generic[_End]):
     """Bounds on a quantity. Only `upper` may enter a guarantee."""
 
-    lower: Array
-    upper: Array
+    lower: _End
+    upper: _End
 
 
 @record
@@ -34,47 +40,43 @@ class Coverage:
         lower: A lower bound on C = sup over t, s and a of m_t(s) / ρ(s, a).
         upper: An upper bound on it.
         state: The form that divides by μ(s) = Σ_a ρ(s, a).
-        per_step: c_t = max over pairs of m_t(s) / ρ(s, a) for t = 0 … H, `[H + 1]`.
+        per_step: c_t = max over pairs of m_t(s) / ρ(s, a) for t = 0 … H.
         tail: Bounds c_t at every t > H.
         discounted: ((1 − γ)² Σ (t + 1) γᵗ √c_t)², which is at most C.
-        reach: sup over t of m_t(s), `[S]`; 0 for terminal states.
-        by_state: Each state's own C, `[S]`.
+        reach: sup over t of m_t(s); 0 for terminal states.
+        by_state: Each state's own C.
         worst_state: The state that gives `lower`; -1 if no state is ever acted in.
         worst_action: Its action with the least data.
         worst_time: The first time at which it is reached most; -1 if that is beyond H.
-        uncovered: The reachable pairs that have no data, `[U, 2]`. Any one of them makes C infinite.
-        slack: The rounding in the tail's certificate: m_t may pass `reach.upper` by this much for each step after H.
+        uncovered: The reachable pairs that have no data. Any one of them makes C infinite.
+        slack: The share by which every upper end has been raised, so that it holds in spite of rounding.
     """
 
-    lower: Array
-    upper: Array
-    state: Bracket
-    per_step: Array
-    tail: Bracket
-    discounted: Bracket
-    reach: Bracket
-    by_state: Bracket
-    worst_state: Array
-    worst_action: Array
-    worst_time: Array
-    uncovered: Array
-    slack: Array
+    lower: float
+    upper: float
+    state: Bracket[float]
+    per_step: Float[np.ndarray, " H+1"]
+    tail: Bracket[float]
+    discounted: Bracket[float]
+    reach: Bracket[np.ndarray]
+    by_state: Bracket[np.ndarray]
+    worst_state: int
+    worst_action: int
+    worst_time: int
+    uncovered: Int[np.ndarray, "U 2"]
+    slack: float
+
+    def __repr__(self) -> str:
+        return describe(self, ("lower", "upper", "worst_state", "worst_action", "worst_time", "horizon"))
 
     @property
     def horizon(self) -> int:
         """H, the last time that was computed exactly."""
         return len(self.per_step) - 1
 
-    def scaled(self, mass: float) -> "Coverage":
-        """The coverage of `mass` × ρ."""
-        ratios = {name: getattr(self, name) / mass for name in ("lower", "upper", "per_step")}
-        for name in ("state", "tail", "discounted", "by_state"):
-            ratios[name] = Bracket(getattr(self, name).lower / mass, getattr(self, name).upper / mass)
-        return dataclasses.replace(self, **ratios)
-
 
 @in_float64
-def concentrability(mdp: MDP, rho: Array = None, *, horizon: int | None = None) -> Coverage:
+def concentrability(mdp: MDP, rho: ArrayLike | None = None, *, horizon: int | None = None) -> Coverage:
     """Brackets the concentrability of ρ over all non-stationary policies and all times. Cannot be traced.
 
     Args:
@@ -84,98 +86,131 @@ def concentrability(mdp: MDP, rho: Array = None, *, horizon: int | None = None) 
             digits, or until a fixed amount of work is spent. Beyond 4,096 reachable states it is 1.
 
     >>> swap = MDP.from_arrays([[[0, 1]], [[1, 0]]], [[0], [0]], gamma=0.9, start=[0.75, 0.25])
-    >>> coverage = concentrability(swap)
-    >>> float(coverage.lower), float(coverage.upper)
-    (1.5, 1.5)
+    >>> concentrability(swap, horizon=2)
+    Coverage(lower=1.5, upper=1.5, worst_state=0, worst_action=0, worst_time=0, horizon=2)
     """
     require_mdp(mdp)
-    if not is_concrete(mdp, rho):
-        raise InputError("concentrability chooses its horizon from the values, so it cannot be traced.")
-    rho, steering = np.asarray(as_rho(mdp, rho)[0]), Steering.of(mdp)
-    sweep, size = Sweep(steering), len(steering.states)
-    if horizon is not None and (as_count("horizon", horizon) > MAX_HORIZON or size > MAX_SWEPT_STATES):
-        raise InputError(
-            f"A horizon of {horizon:,} on {size:,} reachable states is over the limits of {MAX_HORIZON:,} steps "
-            f"and {MAX_SWEPT_STATES:,} states. Leave it out, for a wider bracket."
-        )
-    last = int(horizon or min(_SWEEP_WORK // steering.sweep_work, _LAST_HORIZON))
-    if size == 0:
-        return _summarise(mdp, rho, sweep)
-    if size > MAX_SWEPT_STATES or last < 1:
-        sweep.first_step_only()
-        return _summarise(mdp, rho, sweep)
+    checks.require_concrete("concentrability chooses its horizon from the values", mdp, rho)
+    return coverage_of(mdp, as_rho(mdp, rho)[0], horizon)
+
+
+def coverage_of(mdp: MDP, rho: QTable, horizon: int | None = None) -> Coverage:
+    """`concentrability` for checked weights, whose sum may be below 1."""
+    steering, states = Steering.of(mdp)
+    size = len(states)
+    start = np.asarray(mdp.start, np.float64)[states]
+    sweep = _Sweep(mdp, np.asarray(rho), states, steering.rounding, [start])
+    last = int(min(_MOST_WORK // max(steering.work, 1), _LAST_HORIZON))
+    if horizon is not None:
+        last = checks.as_count("horizon", horizon)
+        mend = "Leave `horizon` out, for a wider bracket."
+        checks.require_at_most("horizon", last, MAX_HORIZON, mend)
+        checks.require_at_most("The number of reachable states", size, MAX_SWEPT_STATES, mend)
+    if not (0 < size <= MAX_SWEPT_STATES and last):
+        # W₁ is as sparse as P, and no later W passes its largest entry.
+        rows = steering.rows.tocoo()
+        move, slot = np.unique(steering.owner[rows.row] * size + rows.col, return_inverse=True)
+        likeliest = segment_max(rows.data, slot, len(move))
+        sweep.chances.append(segment_sum(start[move // size] * likeliest, move % size, size))
+        return sweep.summary(0 * start, segment_max(likeliest, move % size, size))
+    exits = Exits.of(steering)
+    W = np.eye(size)
     with progress(last, "concentrability", "step") as bar:
-        while sweep.horizon < last:
-            sweep.advance(min(max(2 * sweep.horizon, _FIRST_HORIZON), last))
-            bar.update(sweep.horizon - bar.n)
-            coverage = _summarise(mdp, rho, sweep)
-            if horizon is None and _is_closed(coverage.reach).all() and _is_closed(coverage.discounted):
-                return coverage
-    attempts = int(_STOPPING_WORK // (size**3 / 4 + 5e6)) or 1
-    still_open = np.flatnonzero(~_is_closed(coverage.reach)[steering.states])
-    for target in still_open[np.argsort(-coverage.by_state.upper[steering.states[still_open]])][:attempts]:
-        sweep.tighten(target, enough=coverage.reach.lower[steering.states[target]])
-    return _summarise(mdp, rho, sweep)
+        for time in range(1, last + 1):
+            W = steering.apply(W)
+            sweep.chances.append(start @ W)
+            bar.update()
+            if time < last and (time < _FIRST_HORIZON or time.bit_count() > 1):
+                continue
+            W[W < _NEGLIGIBLE] = 0
+            coverage = sweep.summary(0 * start, W.max(0))
+            # Where no policy can go on for ever, W dies out, and more sweeps serve better.
+            if time == last or (horizon is None and exits.can_stay.any() and not _is_closed(coverage)):
+                lower, upper = np.tensordot(start, exits.bracket(W, max(time // 4, 8)), (0, 1))
+                coverage = sweep.summary(lower.min(0), upper.max(0))
+            if horizon is None and _is_closed(coverage):
+                break
+    return coverage
 
 
-def _is_closed(bracket: Bracket) -> Array:
-    return bracket.upper <= bracket.lower * (1 + _TOLERANCE)
+def _is_closed(coverage: Coverage) -> bool:
+    ends = (coverage.reach, coverage.discounted)
+    return all(np.all(bracket.upper <= bracket.lower * (1 + 1e-6) + 1e-100) for bracket in ends)
 
 
-def _ratio(chance: Array, weight: Array) -> Array:
-    """With 0 / 0 = 0."""
-    with np.errstate(divide="ignore", over="ignore"):
-        return chance / np.where(chance > 0, weight, 1)
+@dataclasses.dataclass(frozen=True)
+class _Sweep:
+    """`chances` holds m_t for t = 0 … H on the reachable `states`."""
+
+    mdp: MDP
+    rho: Float[np.ndarray, "S A"]
+    states: Int[np.ndarray, " n"]
+    rounding: float
+    chances: list
+
+    @np.errstate(divide="ignore", over="ignore")
+    def summary(self, floor: np.ndarray, ceiling: ArrayLike) -> Coverage:
+        """The coverage, given that `floor` ≤ m_t ≤ `ceiling` for all t > H, up to rounding."""
+        states = self.states
+        chances = np.array(self.chances)
+        weights = np.where(self.mdp.allowed, self.rho, np.inf)[states]
+        scarcest = weights.min(1)
+        # Each sweep rounds once. So do the start law, the mean under it, and the scaling of ρ.
+        slack = np.expm1(len(chances) * self.rounding + EPS * (len(states) + 64))
+
+        def raised(chance: ArrayLike) -> np.ndarray:
+            return np.multiply(chance, 1 + slack) + 64 * _NEGLIGIBLE
+
+        def worst_ratio(chance: np.ndarray) -> Any:
+            return (chance / np.where(chance > 0, scarcest, 1)).max(-1, initial=0)
+
+        def on_all_states(values: np.ndarray) -> np.ndarray:
+            return np.bincount(states, values, self.mdp.num_states)
+
+        def reach_over(weight: np.ndarray) -> Bracket[np.ndarray]:
+            # The graph decides which states are reachable, since a chance can underflow, or come after H.
+            lower = np.where(weight > 0, seen, 1) / weight
+            return Bracket(on_all_states(lower), on_all_states(most / weight))
+
+        seen = chances.max(0)
+        most = raised(np.maximum(seen, ceiling))
+        by_state = reach_over(scarcest)
+        by_mu = reach_over(self.rho[states].sum(1))
+        per_step = worst_ratio(chances)
+        tail = Bracket(worst_ratio(floor), worst_ratio(raised(ceiling)))
+        uncovered = np.argwhere((on_all_states(most) > 0)[:, None] & self.mdp.allowed & (self.rho == 0))
+        gamma = float(self.mdp.gamma)
+        if gamma == 0:
+            discounted = Bracket(per_step[0], per_step[0] * (1 + slack))
+        elif by_state.upper.max() == np.inf:
+            discounted = Bracket(np.inf, np.inf)
+        else:
+            upper = _discount(worst_ratio(raised(chances)), tail.upper, gamma)
+            discounted = Bracket(_discount(per_step, tail.lower, gamma), min(upper, by_state.upper.max()))
+        state = action = time = -1
+        if len(states):
+            worst = np.lexsort((states, -by_state.lower[states]))[0]
+            state = int(states[worst])
+            action = int(weights[worst].argmin())
+            time = int(np.argmax(chances[:, worst] >= seen[worst] * (1 - 1e-12))) if seen[worst] > 0 else -1
+        return Coverage(
+            lower=by_state.lower.max(),
+            upper=by_state.upper.max(),
+            state=Bracket(by_mu.lower.max(), by_mu.upper.max()),
+            per_step=per_step,
+            tail=tail,
+            discounted=discounted,
+            reach=Bracket(on_all_states(seen), on_all_states(np.minimum(most, 1))),
+            by_state=by_state,
+            worst_state=state,
+            worst_action=action,
+            worst_time=time,
+            uncovered=uncovered,
+            slack=slack,
+        )
 
 
-def _summarise(mdp: MDP, rho: Array, sweep: Sweep) -> Coverage:
-    states, chances, allowed = sweep.steering.states, np.array(sweep.chances), np.asarray(mdp.allowed)
-    weights = np.where(allowed, rho, np.inf)
-    scarcest, seen = weights.min(1)[states], chances.max(0)
-    reach = (seen, np.maximum(seen, sweep.tail))
-
-    def divided_by(weight: Array) -> list[Array]:
-        # The graph decides which states are reachable, since a chance can underflow, or come after H.
-        return [np.where(weight > 0, _ratio(chance, weight), np.inf) for chance in reach]
-
-    def largest(ends: list[Array]) -> Bracket:
-        return Bracket(*(end.max(initial=0) for end in ends))
-
-    def on_all_states(values: Array) -> Array:
-        return np.bincount(states, values, mdp.num_states)
-
-    by_state = divided_by(scarcest)
-    per_step = _ratio(chances, scarcest).max(1, initial=0)
-    tail = largest([_ratio(np.minimum(sweep.floor, sweep.tail), scarcest), _ratio(sweep.tail, scarcest)])
-    uncovered = np.argwhere((on_all_states(np.ones(len(states))) > 0)[:, None] & (weights == 0))
-    gamma, overall = float(mdp.gamma), largest(by_state)
-    if len(uncovered):
-        discounted = Bracket(*[np.float64(np.inf) if gamma > 0 else per_step[0]] * 2)
-    else:
-        discounted = Bracket(*(min(_discount(per_step, c, gamma), overall.upper) for c in (tail.lower, tail.upper)))
-    state = action = time = np.int64(-1)
-    if len(states):
-        worst = np.lexsort((states, -by_state[0]))[0]
-        state, action = states[worst], weights[states[worst]].argmin()
-        time = np.argmax(chances[:, worst] >= seen[worst] * (1 - 1e-12)) if seen[worst] > 0 else time
-    return Coverage(
-        lower=overall.lower,
-        upper=overall.upper,
-        state=largest(divided_by(rho.sum(1)[states])),
-        per_step=per_step,
-        tail=tail,
-        discounted=discounted,
-        reach=Bracket(*map(on_all_states, reach)),
-        by_state=Bracket(*map(on_all_states, by_state)),
-        worst_state=state,
-        worst_action=action,
-        worst_time=time,
-        uncovered=uncovered,
-        slack=np.float64(sweep.slack),
-    )
-
-
-def _discount(per_step: Array, tail: Array, gamma: float) -> Array:
-    time, H = np.arange(len(per_step)), len(per_step) - 1
-    later = gamma ** (H + 1) * (H + 2 - (H + 1) * gamma)
+def _discount(per_step: Float[np.ndarray, " H+1"], tail: float, gamma: float) -> float:
+    time = np.arange(len(per_step))
+    later = gamma ** len(time) * (1 + len(time) * (1 - gamma))
     return ((1 - gamma) ** 2 * ((time + 1) * gamma**time) @ np.sqrt(per_step) + later * np.sqrt(tail)) ** 2

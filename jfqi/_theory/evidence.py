@@ -1,71 +1,80 @@
 """How a log was drawn: its law, its number of independent draws, and whether the log bears that out."""
 
 import dataclasses
+from collections.abc import Callable
 
 import numpy as np
 
-from jfqi._base import Array, InputError, checks
+from jfqi._base import Array, ArrayLike, InputError, Scalar, checks
+from jfqi._base.loops import segment_max, segment_sum
+from jfqi._base.types import QTable
 from jfqi._model.counts import Counts, count
 from jfqi._model.data import Dataset
 from jfqi._model.mdp import MDP, as_rho
 from jfqi._model.outcomes import Outcomes
+from jfqi._model.policy import PolicyLike
+from jfqi._theory.assumptions import reward_range_of
 from jfqi._theory.occupancy import occupancy
 
 # The chance that a log which does follow the stated law is refused by one of the tests below.
 _FALSE_ALARM = 1e-9
-# Rewards may have been logged in float32.
-_REWARD_ROUNDING = float(np.finfo(np.float32).eps)
+# Rewards may have been logged in float32, or with six digits.
+_REWARD_ROUNDING = 1e-5
 
 
 @dataclasses.dataclass(frozen=True)
 class Evidence:
-    """A counted log. Its law is `mass` × `rho`, and its loss is a sum over rows divided by n × `horizon`.
+    """A counted log of n independent rows or episodes. Its loss is a sum over rows divided by n × `horizon`.
 
     Attributes:
-        rho: Sums to 1, `[S, A]`.
-        mass: 1 for rows; for episodes, their mean length as a share of the horizon.
-        n: The number of independent rows or episodes.
+        law: ρ. For episodes its sum is their mean length as a share of the horizon.
         doubt: Why the log is not known to follow this law, or None.
     """
 
     counts: Counts
-    rho: Array
-    mass: float
+    law: QTable
     n: int
-    horizon: int
-    episodic: bool
-    doubt: str | None
+    horizon: int = 1
+    episodic: bool = False
+    doubt: str | None = None
 
 
 def examine(
-    mdp: MDP, data: Dataset | Counts, rho: Array, behaviour: Array, horizon: int | None, independent: bool, span: Array
+    mdp: MDP,
+    data: Dataset | Counts,
+    rho: ArrayLike | None,
+    behaviour: PolicyLike | None,
+    horizon: int | None,
+    independent: bool,
+    reward_range: ArrayLike | None,
 ) -> Evidence:
-    """`span` is the range of the rewards; the other arguments are those of `analyze`."""
-    counts = dataclasses.replace(count(data, mdp.shape), allowed=mdp.allowed)
+    """The arguments are those of `analyze`."""
+    checks.require_type("The log", data, Dataset, Counts)
+    data = data.in_ids_of(mdp.labels, mdp.shape, "The model")
+    counts = dataclasses.replace(count(data, mdp.shape), allowed=mdp.allowed, labels=mdp.labels)
     checks.require(
         (counts.visits == 0) | mdp.allowed,
-        lambda s, a: f"The log plays action {a} in state {s}, which the model does not allow.",
+        lambda s, a: f"The log plays a pair that the model does not allow: {mdp.labels.pair(s, a)}.",
     )
-    episode = getattr(data, "episode", None)
-    if episode is not None:
-        evidence = _of_episodes(mdp, counts, np.unique(episode, return_counts=True)[1], rho, behaviour, horizon)
+    if isinstance(data, Dataset) and data.episode is not None:
+        evidence = _of_episodes(mdp, counts, np.unique(data.episode, return_counts=True)[1], rho, behaviour, horizon)
     elif behaviour is not None or horizon is not None:
         raise InputError("`behaviour` and `horizon` describe episodes, but the log has no `episode` column.")
     else:
-        doubt = "counts do not tell whether their rows were independent; if so, pass independent=True"
-        known = independent or isinstance(data, Dataset)
-        evidence = Evidence(
-            counts, as_rho(mdp, rho)[0], 1.0, int(counts.visits.sum()), 1, False, None if known else doubt
-        )
-    rewards = data.reward if isinstance(data, Dataset) else counts.outcomes.reward[counts.outcomes.probability > 0]
-    found = evidence.doubt or _odd_pair(evidence) or _odd_move(mdp, counts) or _odd_reward(mdp, counts, rewards, span)
-    if not (found or independent or evidence.episodic) and isinstance(data, Dataset):
-        found = _odd_order(data, evidence.rho)
-    return dataclasses.replace(evidence, doubt=found)
+        evidence = Evidence(counts, as_rho(mdp, rho)[0], int(counts.visits.sum()))
+    if isinstance(data, Counts):
+        rewards = counts.outcomes.reward[counts.outcomes.probability > 0]
+        dependence: str | None = "counts do not tell if their rows were independent; if so, pass independent=True"
+    else:
+        rewards = data.reward
+        dependence = _odd_order(data, evidence.law)
+    doubt = evidence.doubt or _odd_pair(evidence) or _odd_move(mdp, counts)
+    doubt = doubt or _odd_reward(mdp, counts, rewards, reward_range)
+    return dataclasses.replace(evidence, doubt=doubt if doubt or independent or evidence.episodic else dependence)
 
 
 def _of_episodes(
-    mdp: MDP, counts: Counts, lengths: Array, rho: Array, behaviour: Array, horizon: int | None
+    mdp: MDP, counts: Counts, lengths: Array, rho: ArrayLike | None, behaviour: PolicyLike | None, horizon: int | None
 ) -> Evidence:
     if behaviour is not None and (rho is not None or horizon is None):
         raise InputError("`behaviour` needs `horizon`, and then sets rho: pass those two, and no `rho`.")
@@ -77,56 +86,59 @@ def _of_episodes(
         checks.require(visits[0].sum() > 0, lambda: "Every episode of the model starts in a terminal state.")
         # An episode that starts in a terminal state has no rows, so it is not among those counted.
         rho = visits.sum(0) / (H * visits[0].sum())
-    doubt, mass = None, 1.0
+    doubt = None
     if rho is None or horizon is None:
         doubt = "the log is made of episodes, whose law is not stated; pass `horizon`, and `behaviour` or `rho`"
-    if rho is not None:
-        rho = checks.as_numbers("rho", rho, np.float64)
-        checks.require_shape("rho", rho, mdp.shape, "[S, A]")
-        checks.require_weights("rho", rho)
-        mass = float((rho * mdp.allowed).sum())
-        if not 0 < mass <= 1 + checks.SUM_TOLERANCE:
-            raise InputError(f"rho sums to {mass:.8g}; for episodes it is E[visits] / horizon, with a sum in (0, 1].")
-        rho = rho * mdp.allowed / mass
-    return Evidence(counts, as_rho(mdp, rho)[0], min(mass, 1.0), len(lengths), H, True, doubt)
+    rho = as_rho(mdp, None)[0] if rho is None else mdp.labels.arrange("rho", rho, mdp.shape, np.False_, 0)
+    law = checks.as_numbers("rho", rho, np.float64)
+    checks.require_shape("rho", law, mdp.shape, "[S, A]")
+    checks.require_weights("rho", law)
+    mass = np.sum(law * mdp.allowed)
+    if not 0 < mass <= 1 + checks.SUM_TOLERANCE:
+        raise InputError(f"rho sums to {mass:.8g}; for episodes it is E[visits] / horizon, with a sum in (0, 1].")
+    return Evidence(counts, law * mdp.allowed / max(mass, 1), len(lengths), H, episodic=True, doubt=doubt)
 
 
-def _surprise(seen: Array, expected: Array) -> Array:
+def _surprise(seen: ArrayLike, expected: ArrayLike) -> np.ndarray:
     """The Bernoulli divergence. By Chernoff's bound, a mean of n draws in [0, 1] has Pr[n kl > x] ≤ 2e^(−x)."""
     from scipy.special import rel_entr
 
-    seen, expected = np.minimum(seen, 1), np.minimum(expected, 1 - 1e-15)
-    return rel_entr(seen, expected) + rel_entr(1 - seen, 1 - expected)
+    p = np.minimum(seen, 1)
+    q = np.minimum(expected, 1 - 1e-15)
+    return np.asarray(rel_entr(p, q) + rel_entr(1 - p, 1 - q))
+
+
+def _threshold(tests: int, visits: Scalar) -> np.ndarray:
+    """Shares the false alarms among the tests and among all numbers of visits, which are random."""
+    return np.log(2 * tests * np.maximum(visits, 1) * (visits + 1.0) / _FALSE_ALARM)
 
 
 def _odd_pair(evidence: Evidence) -> str | None:
+    labels = evidence.counts.labels
     draws = evidence.n * evidence.horizon
-    seen, expected = evidence.counts.visits / draws, evidence.mass * evidence.rho
-    views = {"state {}, action {}": (seen, expected), "state {}": (seen.sum(1), expected.sum(1))}
-    for place, (share, law) in (views | {"the whole log": (seen.sum(), expected.sum())}).items():
-        surprise = np.asarray(evidence.n * _surprise(share, law))
+    views: dict[tuple[int, ...], Callable[..., str]]
+    views = {(): labels.pair, (1,): lambda s: f"state {labels.states[s]}", (0, 1): lambda: "the whole log"}
+    for axis, name in views.items():
+        seen = np.sum(evidence.counts.visits, axis)
+        expected = np.sum(evidence.law, axis)
+        surprise = evidence.n * _surprise(seen / draws, expected)
         at = np.unravel_index(surprise.argmax(), surprise.shape)
-        if surprise[at] > np.log(6 * seen.size / _FALSE_ALARM):
+        if surprise[at] > np.log(6 * evidence.law.size / _FALSE_ALARM):
             return (
-                f"the log was not drawn from rho: {place.format(*at)} has {share[at] * draws:,.0f} rows, "
-                f"where rho expects {law[at] * draws:,.1f}; pass the true sampling law as `rho`"
+                f"the log was not drawn from rho: {name(*at)} has {seen[at]:,.0f} rows, "
+                f"where rho expects {expected[at] * draws:,.1f}; pass the true sampling law as `rho`"
             )
     return None
 
 
-def _threshold(tests: int, visits: Array) -> Array:
-    """Shares the false alarms among the tests and among all numbers of visits, which are random."""
-    return np.log(2 * tests * np.maximum(visits, 1) * (visits + 1) / _FALSE_ALARM)
-
-
-def _odd_order(data: Dataset, rho: Array) -> str | None:
+def _odd_order(data: Dataset, rho: QTable) -> str | None:
     """An independent row begins where the last one led with chance at most max μ. A trajectory's always does.
 
     Rows that stay in their state are left out, since sorting a log chains those.
     """
-    state, following = np.asarray(data.state), np.asarray(data.next_state)[:-1]
-    moves = ~np.asarray(data.done)[:-1] & (following != state[:-1])
-    number, chained = np.count_nonzero(moves), np.count_nonzero(moves & (following == state[1:]))
+    moves = ~data.done[:-1] & (data.next_state[:-1] != data.state[:-1])
+    number = np.count_nonzero(moves)
+    chained = np.count_nonzero(moves & (data.next_state[:-1] == data.state[1:]))
     chance = rho.sum(1).max()
     if chained <= chance * number or number * _surprise(chained / number, chance) <= _threshold(1, number):
         return None
@@ -144,33 +156,41 @@ def _odd_move(mdp: MDP, counts: Counts) -> str | None:
         return outcomes.pair.astype(np.int64) * (S + 1) + np.where(ends, S, outcomes.next_state)
 
     cell, slot = np.unique(np.concatenate([cells(mdp.outcomes), cells(counts.outcomes)]), return_inverse=True)
-    expected = np.bincount(slot[: len(mdp.outcomes.pair)], mdp.outcomes.probability, len(cell))
-    seen = np.bincount(slot[len(mdp.outcomes.pair) :], counts.outcomes.probability, len(cell))
+    expected = segment_sum(mdp.outcomes.probability, slot[: len(mdp.outcomes.pair)], len(cell))
+    seen = segment_sum(counts.outcomes.probability, slot[len(mdp.outcomes.pair) :], len(cell))
     pair, target = np.divmod(cell, S + 1)
     visits = counts.visits.ravel()[pair]
     excess = visits * np.where(visits > 0, _surprise(seen, expected), 0) - _threshold(len(mdp.outcomes.pair), visits)
     k = excess.argmax()
     if excess[k] <= 0:
         return None
+    fate = "an ending" if target[k] == S else f"state {mdp.labels.states[target[k]]}"
     return (
-        f"the log does not follow the model: state {pair[k] // A}, action {pair[k] % A} leads to "
-        f"{'an ending' if target[k] == S else f'state {target[k]}'} in {seen[k] * visits[k]:,.0f} of {visits[k]:,.0f} "
-        f"rows, and with probability {expected[k]:.3g} in the model"
+        f"the log does not follow the model: {mdp.labels.pair(*divmod(pair[k], A))} leads to {fate} in "
+        f"{seen[k] * visits[k]:,.0f} of {visits[k]:,.0f} rows, and with probability {expected[k]:.3g} in the model"
     )
 
 
-def _odd_reward(mdp: MDP, counts: Counts, rewards: Array, span: Array) -> str | None:
-    rounding = _REWARD_ROUNDING * abs(span).max()
-    if rewards.min() < span[0] - rounding or rewards.max() > span[1] + rounding:
+def _odd_reward(mdp: MDP, counts: Counts, rewards: Array, declared: ArrayLike | None) -> str | None:
+    """Hoeffding's test of each pair's mean. Unless a range is declared, a pair pays only what it does in the model."""
+    low, high = reward_range_of(mdp, declared)
+    mend = "if rewards are noisy but bounded, declare their `reward_range`"
+    if rewards.min() < low - _REWARD_ROUNDING * abs(low) or rewards.max() > high + _REWARD_ROUNDING * abs(high):
         return (
-            f"the log's rewards run from {rewards.min():.6g} to {rewards.max():.6g}, outside [{span[0]:.6g}, "
-            f"{span[1]:.6g}]; if rewards are noisy but bounded, declare their `reward_range`"
+            f"the log's rewards run from {rewards.min():.6g} to {rewards.max():.6g}, "
+            f"outside [{low:.6g}, {high:.6g}]; {mend}"
         )
-    seen, visits = counts.outcomes.expectation(counts.outcomes.reward), counts.visits
-    margin = (span[1] - span[0]) * np.sqrt(_threshold(visits.size, visits) / (2 * np.maximum(visits, 1))) + rounding
+    true = mdp.outcomes
+    visits = counts.visits
+    offset = (true.reward - mdp.mean_reward.ravel()[true.pair]) * (true.probability > 0)
+    width = segment_max(offset, true.pair, visits.size) + segment_max(-offset, true.pair, visits.size)
+    width = width.reshape(mdp.shape) if declared is None else high - low
+    margin = width * np.sqrt(_threshold(visits.size, visits) / (2 * np.maximum(visits, 1)))
+    margin += _REWARD_ROUNDING * true.expectation(np.abs(true.reward))
+    seen = counts.outcomes.expectation(counts.outcomes.reward)
     for s, a in np.argwhere((abs(seen - mdp.mean_reward) > margin) & (visits > 0))[:1]:
         return (
-            f"the log does not follow the model: state {s}, action {a} pays {seen[s, a]:.6g} on average over "
-            f"{visits[s, a]:,.0f} rows, and {mdp.mean_reward[s, a]:.6g} in the model"
+            f"the log does not follow the model: {mdp.labels.pair(s, a)} pays {seen[s, a]:.6g} on average over "
+            f"{visits[s, a]:,.0f} rows, and {mdp.mean_reward[s, a]:.6g} in the model; {mend}"
         )
     return None

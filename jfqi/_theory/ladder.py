@@ -1,17 +1,17 @@
 """The proof of the loss bound, evaluated one inequality at a time."""
 
 import dataclasses
-from typing import Any
 
 import numpy as np
 
-from jfqi._base import Array
+from jfqi._base import Array, Float, InputError, Int
+from jfqi._base.types import QStack, QTable
+from jfqi._model.bellman import greedy, on_allowed
+from jfqi._model.graphs import reachable_states, transition_matrix
 from jfqi._model.mdp import MDP
-from jfqi._theory.assumptions import Assumptions
+from jfqi._model.planning import Solution
 from jfqi._theory.coverage import Coverage
-from jfqi._theory.occupancy import discounted_visits
-from jfqi._theory.reach import transition_matrix
-from jfqi._theory.tables import on_allowed
+from jfqi._theory.occupancy import occupancy
 
 # What each rung gives up, compared with the one below it.
 RUNGS = (
@@ -32,66 +32,68 @@ _MOST_STEPS = 2**14
 
 @dataclasses.dataclass(frozen=True)
 class Path:
-    """The iterates f₀ … f_k, with each distinct one held once. Tables are 0 on pairs that cannot be played.
+    """The iterates until they repeat, 0 on barred pairs, with their backups. f_j is `tables[order[j]]`."""
 
-    Attributes:
-        tables: The distinct iterates, `[M, S, A]`.
-        backups: T of each.
-        order: f_j is `tables[order[j]]`, `[k + 1]`.
-    """
-
-    tables: Array
-    backups: Array
-    order: Array
-
-    def step_error(self, j: int) -> Array:
-        """e_j = f_j − T f_{j−1}."""
-        return self.tables[self.order[j]] - self.backups[self.order[j - 1]]
+    tables: QStack
+    backups: QStack
+    order: Int[np.ndarray, " k+1"]
 
 
 class Comparison:
     """The last iterate's greedy policy π beside an optimal one.
 
     Attributes:
-        visits: d, the discounted visits of π, `[S]`; NaN if π never ends at γ = 1.
-        regret: Each state's share of J* − J(π), by the performance-difference identity, `[S]`.
+        visits: d, the discounted visits of π to each state; NaN if π never ends at γ = 1.
+        regret: Each state's share of J* − J(π), by the performance-difference identity.
+        gap: f_k − Q*.
     """
 
-    def __init__(self, mdp: MDP, optimum: Any, path: Path, policy: Array) -> None:
-        self.mdp, self.path, self.q_star = mdp, path, on_allowed(mdp, optimum.q)
-        self.policies, self.states = (policy, optimum.policy), np.arange(mdp.num_states)
-        self.visits = discounted_visits(mdp, policy)[0].sum(1)
+    def __init__(self, mdp: MDP, optimum: Solution, path: Path, policy: Int[Array, " S"]) -> None:
+        self.mdp = mdp
+        self.path = path
+        self.q_star = on_allowed(optimum.q, mdp.allowed)
+        self.policies = (policy, optimum.policy)
+        self.states = np.arange(mdp.num_states)
+        try:
+            self.visits = np.asarray(occupancy(mdp, policy)).sum(1)
+        except InputError:
+            self.visits = np.full(mdp.num_states, np.nan)
         self.regret = self.visits * (optimum.v - self.q_star[self.states, policy])
         self.gap = path.tables[path.order[-1]] - self.q_star
         self._reverse = transition_matrix(mdp).T
 
-    def witness(self, table: Array) -> Array:
-        """σ(s), an action at which |f − Q*| is at least |V_f − V*|(s), `[S]`."""
-        return np.where(self.mdp.allowed, np.maximum(table, self.q_star), -np.inf).argmax(1)
+    def witness(self, table: QTable) -> Int[Array, " S"]:
+        """σ(s), an action at which |f − Q*| is at least |V_f − V*|(s)."""
+        return greedy(np.maximum(table, self.q_star), self.mdp.allowed)
 
-    def exact_rungs(self, rho: Array, eta: Array, init_term: float) -> list[float]:
-        """Rungs 0 to 5, which follow the weights of this very policy. `eta` `[k]` is under `rho`."""
-        gamma, path = float(self.mdp.gamma), self.path
+    def exact_rungs(self, rho: QTable, eta: Float[np.ndarray, " k"], init_term: float) -> list[float]:
+        """Rungs 0 to 5, which follow the weights of this very policy. `eta` is under `rho`."""
+        path = self.path
         own, best = (self._place(self.visits, policy) for policy in self.policies)
-        weights, witnesses = own + best, [self.witness(table) for table in path.tables]
+        weights = own + best
         rungs = [self.regret.sum(), ((own - best) * self.gap).sum(), (weights * abs(self.gap)).sum()]
-        stepped, transferred, covered = 0.0, 0.0, rho > 0
+        witnesses = [self.witness(table) for table in path.tables]
+        covered = rho > 0
+        stepped = transferred = 0.0
         for j in range(len(eta), 0, -1):
-            stepped += (weights * abs(path.step_error(j))).sum()
+            before, after = path.order[j - 1 : j + 1]
+            stepped += (weights * abs(path.tables[after] - path.backups[before])).sum()
             if weights[~covered].any():
                 transferred = np.inf
             transferred += np.sqrt((weights[covered] ** 2 / rho[covered]).sum()) * eta[j - 1]
-            weights = self._place(gamma * (self._reverse @ weights.ravel()), witnesses[path.order[j - 1]])
-            if weights.max() < np.finfo(np.float64).tiny:
+            weights = self._place(self.mdp.gamma * (self._reverse @ weights.ravel()), witnesses[before])
+            if not weights.max() >= np.finfo(np.float64).tiny:
                 break
-        first = (weights * abs(path.tables[path.order[0]] - self.q_star)).sum()
+        first = (weights * abs(path.tables[0] - self.q_star)).sum()
         return [*rungs, stepped + first, stepped + init_term, transferred + init_term]
 
     def norm_bound(self) -> float:
         """Σ γᵗ (‖f_k − Q*‖ under d_t × π* + the same under d_t × π), with a bound on the terms left out."""
-        gamma, law, total = float(self.mdp.gamma), np.asarray(self.mdp.start, np.float64), 0.0
+        gamma = float(self.mdp.gamma)
+        law = np.asarray(self.mdp.start, np.float64)
         squares = np.stack([self.gap[self.states, policy] ** 2 for policy in self.policies])
-        largest = np.sqrt(squares.max(1)).sum()
+        largest = np.sqrt(squares[:, reachable_states(self.mdp)].max(1, initial=0)).sum()
+        total = 0.0
         for time in range(_MOST_STEPS):
             total += gamma**time * np.sqrt(squares @ law).sum()
             law = self._reverse @ self._place(law, self.policies[0]).ravel()
@@ -100,7 +102,7 @@ class Comparison:
                 break
         return total + rest
 
-    def _place(self, mass: Array, actions: Array) -> Array:
+    def _place(self, mass: Float[Array, " S"], actions: Int[Array, " S"]) -> Float[np.ndarray, "S A"]:
         table = np.zeros(self.mdp.shape)
         table[self.states, actions] = mass
         return table
@@ -114,13 +116,8 @@ def round_up(bound: float) -> float:
     return np.ceil(bound / unit - 1e-9) * unit
 
 
-def init_term(assumptions: Assumptions, gamma: float, iterations: int) -> float:
-    """2 γᵏ D₀ / (1 − γ): what is left of the first iterate's error."""
-    return np.inf if gamma == 1 else 2 * gamma**iterations * assumptions.init_error / (1 - gamma)
-
-
-def coverage_rungs(coverage: Coverage, gamma: float, eta: Array) -> Array:
-    """Rungs 6 and 7 without the `init_term`."""
+def coverage_rungs(coverage: Coverage, gamma: float, eta: Float[np.ndarray, " k"]) -> Float[np.ndarray, " 2"]:
+    """Rungs 6 and 7, without what is left of the first iterate's error."""
     if gamma == 1 or coverage.upper == np.inf:
         return np.full(2, np.inf)
     times = np.arange(max(len(eta), len(coverage.per_step)))
