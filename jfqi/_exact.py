@@ -1,5 +1,6 @@
 """The exact core: losses, updates and the closure check of a finite class. `definitions` says the same plainly."""
 
+import dataclasses
 from typing import TypeAlias
 
 import jax
@@ -32,7 +33,8 @@ def empirical_loss(F: ClassLike, f_prev: ClassLike, data: Dataset | Counts, gamm
         data: The log, or its `count`.
         gamma: The discount.
     """
-    members = as_class(F).listed()
+    checks.require_type("The log", data, Dataset, Counts)
+    members = as_class(F, labels=data.labels).listed()
     return _losses(members, f_prev, *_counted(data, members, f_prev, gamma))
 
 
@@ -47,7 +49,7 @@ def population_loss(F: ClassLike, f_prev: ClassLike, mdp: MDP, rho: ArrayLike | 
         rho: The law of the pairs, `[S, A]`; by default uniform over the allowed ones.
     """
     require_mdp(mdp)
-    return _losses(as_class(F, mdp.shape).listed(), f_prev, *_modelled(mdp, rho, f_prev))
+    return _losses(as_class(F, mdp.shape, labels=mdp.labels).listed(), f_prev, *_modelled(mdp, rho, f_prev))
 
 
 @entry_point
@@ -68,7 +70,8 @@ def empirical_update(
     >>> empirical_update(F, F, data, gamma=0.9).index.tolist()
     [1, 2, 2]
     """
-    members = as_class(F)
+    checks.require_type("The log", data, Dataset, Counts)
+    members = as_class(F, labels=data.labels)
     f_prev = members if f_prev is F else f_prev
     return _update(members, f_prev, *_counted(data, members, f_prev, gamma), batch_size)
 
@@ -87,7 +90,7 @@ def population_update(
         batch_size: As in `empirical_update`.
     """
     require_mdp(mdp)
-    members = as_class(F, mdp.shape)
+    members = as_class(F, mdp.shape, labels=mdp.labels)
     f_prev = members if f_prev is F else f_prev
     return _update(members, f_prev, *_modelled(mdp, rho, f_prev), batch_size)
 
@@ -107,7 +110,7 @@ def check_closure(F: ClassLike, mdp: MDP, rho: ArrayLike | None = None, *, batch
     True
     """
     require_mdp(mdp)
-    members = as_class(F, mdp.shape)
+    members = as_class(F, mdp.shape, labels=mdp.labels)
     closure = members.closure(Problem.of(mdp, rho, Use.BATCHES), _as_batch_size(batch_size))
     require_answer(closure.error, mdp.allowed, F=members)
     return closure
@@ -136,7 +139,7 @@ def _modelled(mdp: MDP, rho: ArrayLike | None, f_prev: ClassLike) -> tuple[MDP, 
 def _as_targets(f_prev: ClassLike, mdp: MDP) -> Stack:
     if not isinstance(f_prev, FunctionClass) and _is_single(f_prev):
         f_prev = checks.as_numbers("f_prev", mdp.labels.arrange("f_prev", f_prev, mdp.shape, mdp.allowed, 0))[None]
-    return as_class(f_prev, mdp.shape, "f_prev").listed()
+    return as_class(f_prev, mdp.shape, "f_prev", mdp.labels).listed()
 
 
 def _as_batch_size(batch_size: int | None) -> int | None:
@@ -159,4 +162,7 @@ def _update(F: FunctionClass, f_prev: ClassLike, mdp: MDP, problem: Problem, bat
     targets = _as_targets(f_prev, mdp)
     update = F.update(problem, targets, _as_batch_size(batch_size))
     require_answer(update.loss, mdp.allowed, F=F, f_prev=targets)
-    return jax.tree.map(lambda field: as_array(field)[0], update) if _is_single(f_prev) else update
+    if not _is_single(f_prev):
+        return update
+    update = jax.tree.map(lambda field: as_array(field)[0], update)
+    return dataclasses.replace(update, q=mdp.labels.tag(update.q))

@@ -1,8 +1,8 @@
 """Fitted Q-Iteration on a finite class, as the mathematics reads.
 
 These are plain jitted functions with the arguments of their namesakes in `jfqi`, which are tested against them.
-They compute in JAX's current precision, check only shapes, and take time N × n for each target. The losses and
-the inherent Bellman error are differentiable. To change the algorithm, copy this file.
+They compute in JAX's current precision, check only shapes, ignore labels, and take time N × n for each target.
+The losses and the inherent Bellman error are differentiable. To change the algorithm, copy this file.
 """
 
 from dataclasses import replace
@@ -80,7 +80,7 @@ def fqi(F: Array, data: Dataset | Counts, gamma: Array, iterations: int, init: A
     F = jnp.asarray(F, float)
     first = jnp.zeros_like(F[0]) if init is None else jnp.asarray(init, float)
 
-    def step(f: Array, _: None) -> tuple[Array, Array]:
+    def step(f: Array, _: None) -> tuple[Array, Array | None]:
         index = empirical_update(F, f, data, gamma).index
         return F[index], index
 

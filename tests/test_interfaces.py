@@ -29,7 +29,8 @@ class Bits(jfqi.FunctionClass):
     log_size = 4 * math.log(2)
 
     def nearest(self, table, norm):
-        return jfqi.Member(jnp.where((table > self.high / 2) & (norm.rho > 0), self.high, 0.0))
+        bit = self.argmin(norm.rho[None] * jnp.stack([table, table - self.high]) ** 2, 0)
+        return jfqi.Member(bit * self.high)
 
     def stack(self):
         return self.high * np.array(list(itertools.product([0.0, 1.0], repeat=4))).reshape(-1, 2, 2)
@@ -42,6 +43,7 @@ def test_a_users_class_gives_the_answers_of_its_stack():
         jfqi.empirical_update(bits, bits, DATA, 0.9).q, F[jfqi.empirical_update(F, F, DATA, 0.9).index]
     )
     np.testing.assert_array_equal(jfqi.fqi(bits, DATA, 0.9, 5).q, jfqi.fqi(F, DATA, 0.9, 5).q)
+    np.testing.assert_array_equal(jax.jit(lambda g: jfqi.fqi(bits, DATA, g, 5).q)(0.9), jfqi.fqi(F, DATA, 0.9, 5).q)
     np.testing.assert_array_equal(jfqi.population_loss(bits, F[3], MDP), jfqi.population_loss(F, F[3], MDP))
     np.testing.assert_array_equal(jfqi.basins(bits, MDP).basin, jfqi.basins(F, MDP).basin)
     assert jfqi.check_closure(bits, MDP).error == jfqi.check_closure(F, MDP).error > 0

@@ -200,3 +200,13 @@ def test_a_memory_mapped_class_of_integers_is_streamed(tmp_path, monkeypatch):
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < members.nbytes
+
+
+def test_gradients_pass_through_float32_tables():
+    q = jnp.arange(6.0).reshape(3, 2)
+    np.testing.assert_allclose(jax.grad(lambda q: jfqi.bellman_backup(MDP, q).sum())(q), [[0, 0], [0, 0.63], [0, 0.63]])
+    fast, plain = (
+        jax.grad(lambda q, loss=loss: loss(q[None], q, DATA, 0.7)[0])(q)
+        for loss in (jfqi.empirical_loss, jfqi.definitions.empirical_loss)
+    )
+    np.testing.assert_allclose(fast, plain, rtol=1e-4)

@@ -208,3 +208,44 @@ def test_frames_given_to_a_dataset_name_its_features(library):
     log = jfqi.Dataset(state, [0, 0], [1.0, 2.0], state[["vel", "pos"]], [True, False])
     np.testing.assert_array_equal(log.next_state, log.state)
     assert jfqi.fqi(KNN(1), log.take([0, 1]), 0, 1).values(state[["vel", "pos"]]).tolist() == [1, 2]
+
+
+def test_labels_follow_results_through_lists_casts_and_traces(tmp_path):
+    model = model_file(tmp_path)
+    log = jfqi.from_frame(frame_of(DATA), states=WORDS[::-1], actions=MOVES[[1, 2, 0]])
+    fit = jfqi.fqi(Table(), log, 0.8, 500)
+    plain = jfqi.fqi(Table(), DATA, 0.8, 500)
+    expected = jfqi.evaluate(MDP, plain.policy).value
+    chosen = dict(zip(WORDS[::-1], fit.act(WORDS[::-1]), strict=True))
+    for policy in (fit.policy.astype(int), chosen, pd.Series(chosen)):
+        assert jfqi.evaluate(model, policy).value == expected
+    traced = jax.jit(lambda gamma: jfqi.evaluate(model, jfqi.fqi(Table(), log, gamma, 500).policy).value)
+    assert traced(0.8) == pytest.approx(expected)
+    assert jax.jit(lambda fit: jfqi.evaluate(model, fit.policy).value)(fit) == pytest.approx(expected)
+    np.testing.assert_allclose(jfqi.bellman_backup(model, [fit.q])[0], oracles.backup(MDP, plain.q))
+    backup = jfqi.bellman_backup(model, fit.q)
+    losses = oracles.losses([plain.q, oracles.backup(MDP, plain.q)], [plain.q], DATA, 0.8)
+    np.testing.assert_allclose(jfqi.empirical_loss([fit.q, backup], [fit.q], log, 0.8), losses)
+    np.testing.assert_allclose(jfqi.evaluate(model, jfqi.solve(jfqi.count(log).as_mdp(0.8)).policy).value, expected)
+    np.testing.assert_allclose(jfqi.occupancy(model, fit.policy), jfqi.occupancy(MDP, plain.policy))
+
+
+def test_a_table_refuses_a_policy_whose_actions_the_log_lacks():
+    fit = jfqi.fqi(Table(), jfqi.from_frame(frame_of(DATA)), 0.8, 5)
+    with pytest.raises(jfqi.InputError, match="which the log or model does not hold"):
+        jfqi.fqi(Table(), jfqi.from_frame(frame_of(DATA, actions=np.array(list("xyz")))), 0.8, 5, policy=fit.policy)
+
+
+def test_truth_values_match_however_they_were_written(tmp_path):
+    frame = pd.DataFrame({"s": list("xxyy"), "a": [False, True] * 2, "r": [1, 0, 0, 2], "sp": list("yyxx")})
+    frame.to_csv(tmp_path / "log.csv")
+    fit = jfqi.fqi(Table(), jfqi.from_frame(frame, actions=[True, False]), 0.5, 99)
+    scored = jfqi.fqi(Table(), jfqi.read_log(tmp_path / "log.csv"), 0.5, 99, policy=fit)
+    np.testing.assert_allclose(scored.values(["x", "y"]), [8 / 3, 10 / 3])
+
+
+def test_parts_keep_every_bar_and_must_list_their_labels():
+    parts = [jfqi.Dataset([0], [0], [0.0], [1], allowed=allowed) for allowed in ([[1, 0], [1, 1]], None)]
+    assert jfqi.count(parts, (2, 2)).allowed.tolist() == [[True, False], [True, True]]
+    with pytest.raises(jfqi.InputError, match=r"has 5 states .* states=\["):
+        jfqi.count([jfqi.from_frame(frame_of(DATA))], (6, 3))

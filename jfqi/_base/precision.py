@@ -8,6 +8,7 @@ import contextvars
 import copy
 import dataclasses
 import functools
+import weakref
 from collections.abc import Callable
 from types import ModuleType
 from typing import Any, ParamSpec, TypeVar
@@ -24,6 +25,7 @@ from jfqi._base.types import EPS, Array, ArrayLike
 _Args = ParamSpec("_Args")
 _Result = TypeVar("_Result")
 _CALLER_HAS_X64 = contextvars.ContextVar("caller_has_x64", default=True)
+_NOTES: dict[int, object] = {}
 
 
 def is_concrete(*trees: object) -> bool:
@@ -49,6 +51,18 @@ def rounding_of(*trees: object) -> float:
     if not (_CALLER_HAS_X64.get() or is_concrete(trees)):
         dtypes.add(np.dtype(np.float32))
     return max((float(jnp.finfo(dtype).eps) for dtype in dtypes if jnp.issubdtype(dtype, jnp.floating)), default=EPS)
+
+
+def annotate(tracer: Array, note: object) -> Array:
+    """Keeps a note on a tracer for as long as it lives, also through the scope's conversions."""
+    if note is not None:
+        _NOTES[id(tracer)] = note
+        weakref.finalize(tracer, _NOTES.pop, id(tracer), None)
+    return tracer
+
+
+def note_on(tracer: object) -> Any:
+    return _NOTES.get(id(tracer))
 
 
 def in_float64(function: Callable[_Args, _Result]) -> Callable[_Args, _Result]:
@@ -106,7 +120,7 @@ def _admit(value: Any, admitted: dict[int, object]) -> Any:
         twin = value.view()
     elif isinstance(value, jax.core.Tracer) and value.dtype in (np.float32, np.int32, np.uint32):
         # An eager `vmap` over 64-bit NumPy arrays labels them 32-bit, but rounds them only on first use.
-        twin = jnp.copy(value)
+        twin = annotate(jnp.copy(value), note_on(value))
     elif type(value) in (list, tuple):
         return type(value)([_admit(item, admitted) for item in value])
     elif dataclasses.is_dataclass(type(value)) and not jax.tree_util.all_leaves([value]):
@@ -124,7 +138,7 @@ def _export(leaf: object, narrow: bool) -> object:
     if not isinstance(leaf, jax.core.Tracer):
         return np.asarray(leaf)[()]
     if narrow and leaf.dtype.itemsize == 8:
-        return leaf.astype(f"{leaf.dtype.kind}4")
+        return annotate(leaf.astype(f"{leaf.dtype.kind}4"), note_on(leaf))
     return leaf
 
 

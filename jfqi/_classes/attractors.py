@@ -73,7 +73,7 @@ def basins(
         source: What the map comes from: a log or its `count`; a model, for the population map; or the map
             itself, as the result of an update with `f_prev=F` or as indices `[N]`.
         gamma: The discount; by default that of the model.
-        mdp: The model that values the policies; by default `source`, if that is one.
+        mdp: The model that values the policies; by default `source`, if that is one. F is then in its ids.
         rho: The weights of the population map, `[S, A]`.
 
     >>> found = basins(None, [1, 2, 1, 3])
@@ -90,7 +90,9 @@ def basins(
         mdp = mdp if gamma is None else mdp.with_gamma(gamma)
         gamma = mdp.gamma
     with jax.core.eval_context():
-        stack = None if F is None else as_class(F, None if mdp is None else mdp.shape).listed()
+        stack = None
+        if F is not None:
+            stack = (as_class(F) if mdp is None else as_class(F, mdp.shape, labels=mdp.labels)).listed()
         successor = _as_map(stack, source, gamma, mdp, rho)
         basin, steps, length, members = _structure(successor)
         member_value = value = None
@@ -118,6 +120,8 @@ def _as_map(
             data = source if mdp is None else source.in_ids_of(mdp.labels, mdp.shape, "The model")
             source = empirical_update(_needed(F), _needed(F), data, gamma)
     indices = source.index if isinstance(source, Update) else source
+    if indices is None:
+        raise InputError("This update has no indices, so it is no map; pass the log or the model instead.")
     successor = np.asarray(checks.as_ids("The map", indices))  # type: ignore[arg-type]
     if successor.ndim != 1 or successor.size == 0 or (F is not None and len(successor) != len(F)):
         raise InputError(f"The map has shape {successor.shape}, but must hold one index for each member of F, [N].")

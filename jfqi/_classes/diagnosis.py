@@ -3,7 +3,7 @@
 import jax
 import jax.numpy as jnp
 
-from jfqi._base import Array, ArrayLike, Bool, Float, Int, record
+from jfqi._base import Array, ArrayLike, Bool, Float, Int, Scalar, record
 from jfqi._base.loops import map_blocks, power_of_two, spoil, take
 from jfqi._base.precision import argmax, entry_point
 from jfqi._base.types import QStack, QTable
@@ -49,7 +49,7 @@ def check_realizability(F: ClassLike, mdp: MDP, rho: ArrayLike | None = None) ->
     (True, 1)
     """
     require_mdp(mdp)
-    members = as_class(F, mdp.shape)
+    members = as_class(F, mdp.shape, labels=mdp.labels)
     problem = Problem.of(mdp, rho)
     optimum = solve(mdp)
     optimal = on_allowed(optimum.q, mdp.allowed)
@@ -99,7 +99,7 @@ class Witness:
     """
 
     closed: Bool[Array, ""]
-    member: Int[Array, ""] | None
+    member: Scalar | None
     target: QTable
     backup: QTable
     nearest: Int[Array, ""] | None
@@ -120,7 +120,7 @@ def closure_witness(F: ClassLike, mdp: MDP) -> Witness:
     closure = check_closure(F, mdp)
     problem = Problem.of(mdp, None)
     backup = jax.jit(Bellman.__call__)(problem.bellman, closure.target)
-    return _witness(problem, closure, backup, as_class(F).nearest_now(backup, problem.norm))
+    return _witness(problem, closure, backup, as_class(F, labels=mdp.labels).nearest_now(backup, problem.norm))
 
 
 @jax.jit

@@ -3,7 +3,6 @@
 import hashlib
 import math
 from collections.abc import Iterator
-from typing import cast
 
 import jax
 import jax.numpy as jnp
@@ -11,15 +10,15 @@ import numpy as np
 from jax import lax
 from jax.typing import DTypeLike
 
-from jfqi._base import EPS, ArrayLike, InputError, checks
+from jfqi._base import EPS, InputError, checks
 from jfqi._base.precision import entry_point
 from jfqi._base.types import QStack, QTable
 from jfqi._classes.builders import host_stack
 from jfqi._exact import ClassLike
 from jfqi._model.bellman import on_allowed, tables_on
 from jfqi._model.graphs import can_recur
-from jfqi._model.labels import labels_of
 from jfqi._model.mdp import MDP, require_mdp
+from jfqi._search.function_class import FunctionClass
 from jfqi._search.problem import Problem
 from jfqi._search.storage import MAX_BUILT_ENTRIES
 
@@ -74,8 +73,9 @@ def closed_class(
 def _starts(mdp: MDP, seeds: ClassLike | None, dtype: DTypeLike | None) -> np.ndarray:
     starts = np.zeros((1, *mdp.shape))
     if seeds is not None:
-        given = cast(ArrayLike, seeds) if labels_of(seeds) else host_stack("seeds", seeds)
-        tables = np.reshape(tables_on(mdp, "seeds", given), (-1, *mdp.shape))
+        if not isinstance(seeds, FunctionClass):
+            seeds = tables_on(mdp, "seeds", seeds)
+        tables = tables_on(mdp, "seeds", host_stack("seeds", seeds))
         starts = np.concatenate([starts, np.nan_to_num(tables, posinf=0, neginf=0)], dtype=tables.dtype)
     if dtype is None:
         return starts.astype(np.promote_types(starts.dtype, np.float32))

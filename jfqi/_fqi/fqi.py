@@ -17,6 +17,7 @@ from jfqi._fqi.result import Fit, places
 from jfqi._fqi.status import Status, is_usable
 from jfqi._model.counts import Counts
 from jfqi._model.data import Dataset
+from jfqi._model.labels import Labels
 from jfqi._model.mdp import MDP
 from jfqi._model.policy import PolicyLike, as_policy
 from jfqi._search.function_class import FunctionClass
@@ -68,7 +69,7 @@ def fqi(
     checks.require_type("The log", data, Dataset, Counts, MDP)
     data = Counts.unlimited(data) if isinstance(data, MDP) else data
     policy = None if policy is None else as_policy(policy)
-    fitter = _as_learner(F_or_regressor).bind(data, gamma, policy)
+    fitter = _as_learner(F_or_regressor, data.labels).bind(data, gamma, policy)
     first = fitter.start(init)
     if not keep:
         first = fitter.shortcut(first, iterations, tolerance)
@@ -108,7 +109,7 @@ def _as_tolerance(given: ArrayLike | None) -> Array | None:
     return tolerance
 
 
-def _as_learner(given: ArrayLike | FunctionClass | Learner | Regressor) -> Learner:
+def _as_learner(given: ArrayLike | FunctionClass | Learner | Regressor, labels: Labels) -> Learner:
     match given:
         case type():
             raise InputError(f"{given.__name__} is a class; pass an instance, {given.__name__}().")
@@ -116,7 +117,7 @@ def _as_learner(given: ArrayLike | FunctionClass | Learner | Regressor) -> Learn
             return given
         case Regressor():
             return Custom(given)
-    return Argmin(as_class(given))
+    return Argmin(as_class(given, labels=labels))
 
 
 def _run(fitter: Fitter, first: object, iterations: int, tolerance: Array | None, keep: bool) -> Run:

@@ -1,6 +1,6 @@
 """Q-functions: those that a run returns, and those that users give, matched to a log by their labels."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, Protocol, TypeAlias, runtime_checkable
 
 import jax
@@ -139,13 +139,13 @@ def read_states(
     if isinstance(states, Frame | Mapping) and own.features:
         return np.column_stack([_column(states, name) for name in own.features]), False
     if own.states and labels is None and not isinstance(states, jax.Array):
-        cells = np.asarray(states)
+        cells = np.atleast_1d(np.asarray(states))
         labels = cells if cells.dtype.kind not in "iuf" else None
     if labels is not None:
-        wanted = np.asarray(labels if isinstance(labels, np.ndarray) else list(labels), object)
-        found = own.states.find(wanted.ravel())
-        checks.require(found >= 0, lambda row: f"There is no state {wanted.flat[row]!r}.")
-        return found.reshape(wanted.shape), True
+        wanted = list(labels if isinstance(labels, list | tuple | Iterator) else np.ravel(np.asarray(labels)))
+        found = own.states.find(wanted)
+        checks.require(found >= 0, lambda row: f"There is no state {wanted[row]!r}.")
+        return found, True
     if own.states.look_like_ids:
         raise InputError(
             f"The states' labels are whole numbers ({quoted(own.states.labels, 4)}) that differ from their ids. "

@@ -123,7 +123,9 @@ def bellman_backup(mdp: MDP, q: ArrayLike) -> QTables:
     """
     require_mdp(mdp)
     tables = tables_on(mdp, "q", q)
-    return _backup(Bellman.of(mdp, Use.BATCHES if tables.ndim > 2 else Use.VECTORS), tables)
+    if tables.ndim > 2:
+        return _backup(Bellman.of(mdp, Use.BATCHES), tables)
+    return mdp.labels.tag(_backup(Bellman.of(mdp), tables))
 
 
 @jax.jit

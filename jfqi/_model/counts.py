@@ -152,10 +152,17 @@ def _require_state_ids(data: Dataset) -> None:
 def _count_parts(parts: Iterable[Dataset], shape: tuple[int, int]) -> Counts:
     held: list[_Cells] = []
     labels = None
+    allowed: PairMask = np.ones(shape, bool)
     for part in parts:
         require_log(part)
         labels = labels or part.labels
-        cells, allowed = _cells_of(part.in_ids_of(labels, shape, "The log's first part"), shape)
+        if labels.states and (len(labels.states), len(labels.actions)) != shape:
+            raise InputError(
+                f"The log has {len(labels.states):,} states and {len(labels.actions):,} actions, but must have "
+                f"(S, A) = {shape}. Read it with states=[…] and actions=[…], which list them all in order."
+            )
+        cells, own_allowed = _cells_of(part.in_ids_of(labels, shape, "The log's first part"), shape)
+        allowed = allowed & own_allowed
         held.append(cells)
         # Merging only once the new rows outnumber the merged cells keeps the total work linear.
         if sum(len(cells.pair) for cells in held[1:]) >= len(held[0].pair):

@@ -16,12 +16,12 @@ import numpy as np
 
 from jfqi._base import Array, ArrayLike, Flag, InputError, Int, checks
 from jfqi._base.errors import quoted
-from jfqi._base.precision import is_concrete, namespace
+from jfqi._base.precision import annotate, is_concrete, namespace, note_on
 
 
 def label_key(label: object) -> str:
     """What makes labels the same: their text, with accents composed and 1.0 as 1."""
-    text = str(label).lower() if isinstance(label, bool | np.bool_) else str(label).strip()
+    text = str(label).strip()
     whole = re.fullmatch(r"(-?[0-9]+)(\.0+)?", text)
     if whole is None:
         return unicodedata.normalize("NFC", text)
@@ -51,7 +51,10 @@ class Names:
 
     @functools.cached_property
     def _ids(self) -> dict[str, int]:
-        return {label_key(label): index for index, label in enumerate(self.labels)}
+        ids = {label_key(label): index for index, label in enumerate(self.labels)}
+        # Each library and file format has its own way to write a truth value.
+        truths = [key for key in ids if key.lower() in ("true", "false")]
+        return {spelling: ids[key] for key in truths for spelling in (key.lower(), key.title(), key.upper())} | ids
 
     @functools.cached_property
     def look_like_ids(self) -> bool:
@@ -127,22 +130,26 @@ class Labels:
 
     def arrange(self, name: str, table: ArrayLike, shape: tuple[int, int], needed: Flag, fill: float) -> ArrayLike:
         """A table in these ids. If it has labels of its own, it must hold the `needed` pairs; others get `fill`."""
+        if isinstance(table, list | tuple) and any(map(labels_of, table)):
+            return [self.arrange(name, item, shape, needed, fill) for item in table]  # type: ignore[return-value]
         own = labels_of(table)
         if own is None or own == self:
             return table
-        values = checks.as_numbers(name, table, np.float64)
+        values = checks.as_numbers(name, table)
         if values.ndim != 2:
             raise InputError(f"{name} has shape {values.shape}, but must be a table [S, A].")
         states = self.states.ids_in(own.states, shape[0])[:, None]
         actions = self.actions.ids_in(own.actions, shape[1])[None]
         has = (states >= 0) & (states < values.shape[0]) & (actions >= 0) & (actions < values.shape[1])
         checks.require(has | ~needed, lambda s, a: f"{name} lacks {self.pair(s, a)}. {mend_labels('states')}")
-        return np.where(has, values[states * has, actions * has], fill)
+        return namespace(values).where(has, values[states * has, actions * has], fill)
 
     def tag(self, table: Any) -> Any:
         """A result with a row for each state, as an array that remembers these labels if there are any."""
-        if table is None or not self.states or not is_concrete(table):
+        if table is None or not self.states:
             return table
+        if not is_concrete(table):
+            return annotate(table, self)
         tagged = np.asarray(table).view(LabelledArray)
         tagged.labels = self
         return tagged
@@ -165,6 +172,9 @@ class LabelledArray(np.ndarray):
 
     def __reduce__(self) -> tuple[Any, ...]:
         return (self.labels or Labels()).tag, (np.asarray(self),)
+
+    def astype(self, *args: Any, **kwargs: Any) -> Any:
+        return (self.labels or Labels()).tag(np.asarray(self).astype(*args, **kwargs))
 
     def __deepcopy__(self, memo: object = None, /) -> Self:
         return self.copy()
@@ -189,7 +199,13 @@ def labels_of(table: Any) -> Labels | None:
     if isinstance(table, LabelledArray):
         return table.labels
     if not type(table).__module__.startswith("pandas"):
-        return None
-    # An axis that just counts from 0 has no labels.
-    axes = [Names(() if list(axis) == list(range(len(axis))) else tuple(axis)) for axis in getattr(table, "axes", ())]
+        return note_on(table)
+    axes = [_names_of(axis) for axis in getattr(table, "axes", ())]
     return Labels(*axes) if any(axes) else None  # type: ignore[arg-type]
+
+
+def _names_of(axis: Any) -> Names:
+    """Beside bare ids, numbers are those ids, and words go by their order. pandas' default axis has no labels."""
+    if type(axis).__name__ == "RangeIndex" and (axis.start, axis.step) == (0, 1):
+        return Names()
+    return Names(tuple(axis), given=axis.dtype.kind not in "iuf")

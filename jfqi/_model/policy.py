@@ -1,7 +1,7 @@
 """Policies, in the forms that users give them, and as the checked arrays that computations take."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import TypeAlias
 
 import numpy as np
@@ -10,7 +10,7 @@ from jfqi._base import Array, ArrayLike, Flag, Float, InputError, checks, record
 from jfqi._base.loops import pick, segment_sum, spoil
 from jfqi._base.precision import as_array, namespace
 from jfqi._base.types import QStack, QTable
-from jfqi._model.labels import Labels, labels_of, mend_labels
+from jfqi._model.labels import Labels, Names, labels_of, mend_labels
 from jfqi._model.mdp import MDP
 
 
@@ -68,7 +68,7 @@ class Policy(ABC):
         return _checked_shares(chosen, action, needed, own, num_actions)
 
 
-PolicyLike: TypeAlias = Policy | Callable[[Array], ArrayLike] | ArrayLike
+PolicyLike: TypeAlias = Policy | Callable[[Array], ArrayLike] | Mapping[object, object] | ArrayLike
 
 
 def _checked_actions(chosen: Array, action: Array, needed: Array, own: Labels) -> Array:
@@ -142,10 +142,16 @@ def as_policy(policy: PolicyLike) -> Policy:
         return policy
     if callable(policy):
         return FunctionPolicy(policy)
+    labels = labels_of(policy)
+    if isinstance(policy, Mapping) or (labels and not labels.actions and np.ndim(policy) == 1):
+        # A dict, or a series with an index, gives the label of each state's action.
+        chosen = dict(policy)  # type: ignore[arg-type]
+        actions = Names(tuple(dict.fromkeys(chosen.values())))
+        return TablePolicy(actions.find(chosen.values()), Labels(Names(tuple(chosen)), actions))
     table = checks.as_numbers("policy", policy)
     if table.ndim not in (1, 2):
         raise InputError(f"policy has shape {table.shape}, not actions [S], probabilities [S, A] or a function.")
-    return TablePolicy(table.copy(), labels_of(policy))
+    return TablePolicy(table.copy(), labels)
 
 
 def as_shares(choices: Array, num_actions: int) -> Float[Array, "m A"]:
@@ -185,7 +191,7 @@ def shares_on(mdp: MDP, policy: PolicyLike) -> QTable:
 def schedule_on(mdp: MDP, policy: PolicyLike, horizon: int) -> QStack:
     """π_h(a | s) for each of `horizon` steps; for a stationary policy, just one table."""
     rules: list[PolicyLike] = [policy]
-    if not (isinstance(policy, Policy) or callable(policy) or labels_of(policy)):
+    if not (isinstance(policy, Policy | Mapping) or callable(policy) or labels_of(policy)):
         table = checks.as_numbers("policy", policy)
         rules = list(table) if _changes_with_time(table, mdp, horizon) else rules
     shares = [shares_on(mdp, rule) for rule in rules]

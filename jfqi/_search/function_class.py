@@ -15,7 +15,7 @@ from jax.sharding import Mesh
 from jfqi._base import Array, ArrayLike, Flag, Float, InputError, Int, Scalar, checks, record
 from jfqi._base.loops import map_blocks, power_of_two, spoil, take
 from jfqi._base.packing import Use
-from jfqi._base.precision import as_array, is_concrete
+from jfqi._base.precision import argmin, as_array, dot, is_concrete
 from jfqi._base.types import PairMask, QStack, QTable
 from jfqi._model.bellman import on_allowed
 from jfqi._search import direct, screened
@@ -57,6 +57,9 @@ class FunctionClass(ABC):
 
     is_listed: ClassVar[bool] = False
     is_traceable: ClassVar[bool] = True
+    # In float64, jax.numpy's own `argmin` and `@` fail under a caller's `jit` that has x64 off.
+    argmin = staticmethod(argmin)
+    dot = staticmethod(dot)
 
     @property
     @abstractmethod
@@ -95,7 +98,7 @@ class FunctionClass(ABC):
         return parts[0] if len(parts) == 1 else jax.tree.map(lambda *columns: np.concatenate(columns), *parts)
 
     def closure(self, problem: Problem, batch_size: int | None) -> Closure:
-        """What `check_closure` returns."""
+        """What `check_closure` returns. `problem.bellman(f)` is T f, and `problem.norm` the weights."""
         return stack_closure(self.listed(), problem, batch_size)
 
     def value_ranges(self, allowed: PairMask) -> tuple[tuple[float, float], tuple[float, float]]:
@@ -270,4 +273,4 @@ def require_answer(result: ArrayLike, allowed: PairMask, **inputs: FunctionClass
         return
     for name, tables in inputs.items():
         tables.require_finite(name, allowed)
-    raise InputError("The squared errors overflow float64; scale the values and the rewards down.")
+    raise InputError("A squared error is not finite. If the values overflow float64, scale them and the rewards down.")

@@ -16,6 +16,7 @@ from jfqi._base.loops import pad_rows
 from jfqi._base.precision import in_float64, is_concrete
 from jfqi._base.types import PairMask, QStack, QTable
 from jfqi._model.bellman import as_tables
+from jfqi._model.labels import Labels
 from jfqi._search.function_class import FunctionClass, Stack, Visit, clipped_member, visit_part
 from jfqi._search.problem import Part, Problem
 from jfqi._search.tuning import Tuning
@@ -209,9 +210,13 @@ def _spread(F: Stack, mesh: Mesh) -> ShardedClass:
     return ShardedClass(jax.make_array_from_callback((padded, *F.table_shape), sharding, read), len(F), mesh)
 
 
-def as_class(F: ArrayLike | FunctionClass, shape: tuple[int, int] | None = None, name: str = "F") -> FunctionClass:
+def as_class(
+    F: ArrayLike | FunctionClass, shape: tuple[int, int] | None = None, name: str = "F", labels: Labels | None = None
+) -> FunctionClass:
     """Whatever stands for a class, checked. This is the one place that asks which kind it is."""
     if not isinstance(F, FunctionClass):
+        if labels and labels.states:
+            F = labels.arrange(name, F, (len(labels.states), len(labels.actions)), np.True_, 0)
         F = _as_stack(name, F)
     elif jax.tree_util.all_leaves([F]):
         raise InputError(f"{type(F).__name__} must be a pytree: decorate it with jax.tree_util.register_dataclass.")
