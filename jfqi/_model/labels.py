@@ -72,7 +72,7 @@ class Names:
         """These labels, and after them those that only `other` has."""
         if self.labels == other.labels:
             return self
-        added = tuple(label for label in other.labels if label_key(label) not in self._ids)
+        added = tuple(label for label, index in zip(other, self.find(other), strict=True) if index < 0)
         return Names(self.labels + added) if added else self
 
     def ids_in(self, other: "Names", count: int) -> Int[np.ndarray, " count"]:

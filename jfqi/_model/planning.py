@@ -15,9 +15,8 @@ from jfqi._base.types import QStack, QTable, Values
 from jfqi._model import device_planner, host_planner
 from jfqi._model.bellman import Bellman, as_reported
 from jfqi._model.dispatch import plan
-from jfqi._model.labels import labels_of
 from jfqi._model.mdp import MDP, require_mdp
-from jfqi._model.policy import Policy, PolicyLike, as_shares, choices_on, schedule_on
+from jfqi._model.policy import PolicyLike, as_shares, choices_on, is_bare_table, schedule_on
 from jfqi._model.steps import Answer, Verdict, under
 
 
@@ -109,7 +108,7 @@ def horizon_of(mdp: MDP, policy: PolicyLike, horizon: int | None) -> int | None:
     """The checked horizon that is given, or that a policy `[H, S, A]` implies."""
     if horizon is not None:
         return checks.as_count("horizon", horizon)
-    if isinstance(policy, Policy) or callable(policy) or labels_of(policy):
+    if not is_bare_table(policy):
         return None
     shape = checks.as_numbers("policy", policy).shape
     if len(shape) == 2 and shape != mdp.shape and shape[1] == mdp.num_states:

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
-from typing import TypeAlias
+from typing import TypeAlias, TypeGuard
 
 import numpy as np
 
@@ -188,10 +188,15 @@ def shares_on(mdp: MDP, policy: PolicyLike) -> QTable:
     return spoil(valid & mdp.valid, as_shares(choices, mdp.num_actions) * mdp.allowed)
 
 
+def is_bare_table(policy: PolicyLike) -> TypeGuard[ArrayLike]:
+    """Only a plain array can have an axis of time."""
+    return not (isinstance(policy, Policy | Mapping) or callable(policy) or labels_of(policy))
+
+
 def schedule_on(mdp: MDP, policy: PolicyLike, horizon: int) -> QStack:
     """π_h(a | s) for each of `horizon` steps; for a stationary policy, just one table."""
     rules: list[PolicyLike] = [policy]
-    if not (isinstance(policy, Policy | Mapping) or callable(policy) or labels_of(policy)):
+    if is_bare_table(policy):
         table = checks.as_numbers("policy", policy)
         rules = list(table) if _changes_with_time(table, mdp, horizon) else rules
     shares = [shares_on(mdp, rule) for rule in rules]

@@ -60,7 +60,7 @@ def _count_beside(policy: Policy, data: Dataset | Counts) -> Counts:
     """Held-out rows may lack some of the actions, and the last state ids, of the policy that they score."""
     states, actions = table_shape(data)
     own = policy.labels or data.labels
-    if data.labels.actions:
+    if (data.labels.actions.find(own.actions) >= 0).any() and data.labels.actions:
         labels = dataclasses.replace(data.labels, actions=data.labels.actions.union(own.actions))
         return count(data.in_ids_of(labels, (states, len(labels.actions)), "The log"))
     if data.allowed is not None or not is_concrete(data, policy) or own != data.labels:
