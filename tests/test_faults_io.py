@@ -115,6 +115,18 @@ def test_sessions_that_each_student_numbers_from_one(read, session):
     assert values(advised(read, text, episode_ends="terminal"))["b"] == 1
 
 
+def test_a_patients_second_stay(read):
+    text = "patient,stay,s,a,r,done / 1,7,a,x,0,0 / 1,7,b,x,1,0 / 1,8,c,x,0,0 / 1,8,d,x,8,1 / 2,9,b,x,1,1"
+    assert values(advised(read, text))["b"] == 1
+
+
+def test_a_numbered_site_is_not_a_column_of_states_but_a_second_vector_may_be(read):
+    log = read("site,s,a,r,done" + "".join(f" / {k},{k},x,0,0 / {k},0,x,1,1" for k in range(5)))
+    assert log.summary.unused_columns == ("site",)
+    with pytest.raises(jfqi.InputError, match="'after' looks like a column of states"):
+        jfqi.from_frame({"obs": np.eye(2), "after": np.ones((2, 2)), "a": [0, 0], "r": [0, 1], "done": [0, 1]})
+
+
 def test_an_id_parts_transitions_whose_ends_are_endings(read):
     text = "stay,s,a,r,sp / 1,a,x,0,b / 1,b,x,1,c / 2,a,x,0,b / 2,b,x,1,c / 3,c,x,8,a"
     assert values(advised(read, text, episode_ends="terminal")) == {"a": 0.5, "b": 1, "c": 8}
@@ -197,6 +209,14 @@ def test_advice_on_a_pair_of_probability_zero_keeps_its_reward(tmp_path):
         jfqi.read_mdp(saved(tmp_path / "model.csv", text), gamma=0.9)
     mended = saved(tmp_path / "model.csv", text.replace("goal,0,10", "end,1,10"))
     assert jfqi.solve(jfqi.read_mdp(mended, gamma=0.9, start="a")).value == pytest.approx(8)
+
+
+def test_rows_with_probabilities_or_counts_are_not_one_transition_each(read):
+    with pytest.raises(jfqi.InputError, match=r"'p' sums to 1.*read_mdp"):
+        read("s,a,sp,p,r / x,go,won,0.9,1 / x,go,lost,0.1,0")
+    with pytest.raises(jfqi.InputError, match="'count' may say how often"):
+        read("s,a,sp,count,r / x,go,won,9,1 / x,go,lost,1,0")
+    assert values(read("s,a,sp,p,r / x,go,won,0.5,1 / x,go,lost,0.5,0"))["x"] == 0.5
 
 
 def test_the_label_na(read):

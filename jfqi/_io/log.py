@@ -16,7 +16,7 @@ from jfqi._io.names import CLOCKS, USUAL, ColumnNames, Parts, name_both, plain
 from jfqi._io.order import in_time_order
 from jfqi._io.sheet import RowNumbers, Sheet
 from jfqi._io.summary import Log, Summary
-from jfqi._io.suspects import require_nothing_overlooked
+from jfqi._io.suspects import refuse_weights, require_nothing_overlooked
 from jfqi._model.labels import Labels
 from jfqi._model.mdp import require_table_fits
 
@@ -101,6 +101,8 @@ def log_of(sheet: Sheet, options: LogOptions) -> Log:
     sheet.require(~sheet.mask(moves.reward) | np.isfinite(reward), parts["reward"][0], "it must be a finite number")
     visited = read_visited(sheet, parts, moves, options.get("states_are"), options.get("states"), exact)
     require_nothing_overlooked(sheet, parts, moves, visited, episode_ends, time_limit)
+    if parts.free and visited.names and not moves.alignment:
+        refuse_weights(sheet, parts, moves.state, visited, action[moves.action])
     ends = settle_ends(sheet, parts, moves, visited, episode_ends, time_limit)
 
     usable = visited.has_next | ends.done

@@ -169,8 +169,8 @@ def _of_arrays(
             found[part] = list(array) if _is_cell_of_matrices(array) else array
     if isinstance(found["P"], list):
         layout = "ass"
-    elif layout is None and format_of(path) == "MATLAB" and len(set(found["P"].shape[:2])) == 1:
-        if len(set(found["P"].shape)) == 1:
+    elif layout is None and format_of(path) == "MATLAB" and len(set(np.shape(found["P"])[:2])) == 1:
+        if len(set(np.shape(found["P"]))) == 1:
             ways = " or ".join(f"{option('layout', way)}" for way in ("ssa", "sas", "ass"))
             raise InputError(f"{path}: P cannot tell states from actions. Say {ways}; the first is P(s, s', a).")
         layout = "ssa"

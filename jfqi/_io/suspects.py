@@ -21,13 +21,18 @@ def require_nothing_overlooked(
     sheet: Sheet, parts: Parts, moves: Moves, visited: Visited, episode_ends: str | None, time_limit: int | None
 ) -> None:
     columns = spare_columns(sheet, parts)
-    if not columns:
+    if not parts.free:
         return
     # A link joins a move to the next one.
     links = ~moves.last & np.append(visited.leads_to(slice(1, None)), False)
-    _refuse_states(sheet, parts, columns, moves.state[:SAMPLE], links[:SAMPLE])
+    spare = {column.name: _cells(column, moves.state[:SAMPLE]) for column in columns}
+    linked = np.flatnonzero(links[:SAMPLE][:-1])
+    if moves.alignment:
+        _refuse_next_states(sheet, parts, spare, moves.state[:SAMPLE], linked)
+    elif "state" not in parts.named:
+        _refuse_twins(parts, spare, linked)
     if visited.features and "state" not in parts.named:
-        _refuse_features(parts, columns, moves.state[:SAMPLE], links[:SAMPLE])
+        _refuse_features(parts, spare, linked)
     told = (episode_ends or time_limit) and (moves.order.is_marked or not moves.alignment)
     if not (parts.flags_endings or told):
         refuse_endings(parts, columns, moves.state, links, visited)
@@ -41,6 +46,25 @@ def require_nothing_overlooked(
         _refuse_units(parts, columns, moves, links)
     if not moves.order.is_marked:
         _refuse_time_limits(parts, columns, moves, links)
+
+
+def refuse_weights(sheet: Sheet, parts: Parts, rows: MoveIds, visited: Visited, action: MoveIds) -> None:
+    """In transitions between labels, each of which counts once: probabilities or counts that say otherwise."""
+    for column in spare_columns(sheet, parts):
+        cells = _cells(column, rows[:SAMPLE])
+        is_count = plain(column.name) in ("count", "counts", "freq", "frequency")
+        if cells.dtype != float or not (is_count or ((cells >= 0) & (cells <= 1)).all()):
+            continue
+        weight = column.cast(pl.String).str.replace(",", ".").cast(pl.Float64, strict=False).to_numpy()[rows]
+        pair = visited.state.astype(np.int64) * (action.max() + 1) + action
+        total = np.bincount(pair, weight)[pair]
+        if np.allclose(weight * np.bincount(pair)[pair], total):
+            continue
+        if is_count:
+            _ask(parts, column.name, "may say how often each row was seen", "If so, repeat each row that many times")
+        if np.allclose(total, 1, atol=1e-3) and _has_fractions(cells):
+            advice = "If the file is a model, read it with read_mdp or jfqi solve"
+            _ask(parts, column.name, "sums to 1 for each state and action", advice)
 
 
 def spare_columns(sheet: Sheet, parts: Parts) -> list[pl.Series]:
@@ -72,50 +96,49 @@ def _has_fractions(cells: np.ndarray) -> bool:
     return cells.dtype == float and bool((np.nan_to_num(cells) % 1 != 0).any())
 
 
-def _refuse_states(sheet: Sheet, parts: Parts, columns: list[pl.Series], rows: MoveIds, links: MoveMask) -> None:
-    """A column of next states in what seemed to be steps; or a pair that holds a value and the next one."""
-    at = np.flatnonzero(links[:-1])
-    spare = {column.name: _cells(column, rows) for column in columns}
-    if not parts["next_state"]:
-        first = sheet.frame[parts["state"][0]]
-        state = np.zeros(len(rows)) if first.dtype.is_nested() else _cells(first, rows)
-        for name in parts.free:
-            cells = spare.get(name, state)
-            overlap = len(set(cells) & set(state)) > max(2, len(set(cells) | set(state)) / 2)
+def _refuse_next_states(sheet: Sheet, parts: Parts, spare: dict[str, np.ndarray], rows: MoveIds, at: MoveIds) -> None:
+    """In what seemed to be steps: a second column of states. `at` lists the moves that are linked to the next."""
+    first = sheet.frame[parts["state"][0]]
+    state = np.zeros(len(rows)) if first.dtype.is_nested() else _cells(first, rows)
+    for name in parts.free:
+        is_like = first.dtype in (pl.Array, pl.Struct) and sheet.frame[name].dtype == first.dtype
+        if (cells := spare.get(name)) is not None:
             foretells = len(set(state[at + 1])) > 2 and list(cells[at]) == list(state[at + 1])
-            # A count overlaps with numbered states by chance.
-            is_count = cells.dtype == float and (np.diff(cells) == 1)[at].all()
-            is_like = name in spare and (foretells or (overlap and not (is_count or parts["episode"])))
-            if is_like or re.match(r"next(?!act)|(prev|previous|old|new|last)(s$|state|obs)", plain(name)):
-                _ask(parts, name, "looks like a column of states", f"If it is, name the two with {name_both()}")
-    elif "state" not in parts.named:
-        pairs = twins(parts.free, parts.free)
-        foretold = {tuple(cells[at]): name for name, cells in spare.items()}
-        for name, cells in spare.items():
-            later = foretold.get(tuple(cells[at + 1]), name)
-            if later != name and len(set(cells[at + 1])) > 2 and not (cells[at + 1] > cells[at]).all():
-                pairs[name] = later
-        for name, later in pairs.items():
-            if plain(name) not in KNOWN:
-                both = f"{parts.adding('state', name)} and {parts.adding('next_state', later)}"
-                _ask(parts, name, f"has its next value in {later!r}", f"If it is part of the state, say {both}")
+            overlaps = len(set(cells) & set(state)) > max(2, len(set(cells) | set(state)) / 2)
+            # A trait or a count overlaps with numbered states by chance.
+            is_plain = cells.dtype == float and set(np.diff(cells)[at]) in ({0}, {1})
+            is_like = foretells or (overlaps and not (is_plain or parts["episode"]))
+        if is_like or re.match(r"next(?!act)|(prev|previous|old|new|last)(s$|state|obs)", plain(name)):
+            _ask(parts, name, "looks like a column of states", f"If it is, name the two with {name_both()}")
 
 
-def _refuse_features(parts: Parts, columns: list[pl.Series], rows: MoveIds, links: MoveMask) -> None:
+def _refuse_twins(parts: Parts, spare: dict[str, np.ndarray], at: MoveIds) -> None:
+    """In transitions: two columns that hold a value and the next one, by their names or by their cells."""
+    pairs = twins(parts.free, parts.free)
+    foretold = {tuple(cells[at]): name for name, cells in spare.items()}
+    for name, cells in spare.items():
+        later = foretold.get(tuple(cells[at + 1]), name)
+        if later != name and len(set(cells[at + 1])) > 2 and not (cells[at + 1] > cells[at]).all():
+            pairs[name] = later
+    for name, later in pairs.items():
+        if plain(name) not in KNOWN:
+            both = f"{parts.adding('state', name)} and {parts.adding('next_state', later)}"
+            _ask(parts, name, f"has its next value in {later!r}", f"If it is part of the state, say {both}")
+
+
+def _refuse_features(parts: Parts, spare: dict[str, np.ndarray], at: MoveIds) -> None:
     """Numbers between the features; or, in steps, a measurement right beside them."""
     places = [parts.columns.index(name) for name in parts["state"]]
-    at = np.flatnonzero(links[:-1])
-    for column in columns:
-        place = parts.columns.index(column.name)
-        cells = _cells(column, rows)
+    for name, cells in spare.items():
+        place = parts.columns.index(name)
         if cells.dtype != float or len(np.unique(cells)) < 2:
             continue
         is_chance_or_time = ((cells >= 0) & (cells <= 1)).all() or (cells[at + 1] >= cells[at]).all()
         is_beside = place in (min(places) - 1, max(places) + 1) and not parts["next_state"]
         if min(places) < place < max(places) or (is_beside and _has_fractions(cells) and not is_chance_or_time):
-            advice = f"If it is one of them, say {parts.adding('state', column.name)}"
-            advice += f" and {parts.adding('next_state', column.name)}" * bool(parts["next_state"])
-            _ask(parts, column.name, f"holds numbers, and sits among the features {quoted(parts['state'], 4)}", advice)
+            advice = f"If it is one of them, say {parts.adding('state', name)}"
+            advice += f" and {parts.adding('next_state', name)}" * bool(parts["next_state"])
+            _ask(parts, name, f"holds numbers, and sits among the features {quoted(parts['state'], 4)}", advice)
 
 
 def _two_valued(column: pl.Series, rows: MoveIds) -> tuple[MoveMask, bool] | None:
@@ -177,7 +200,7 @@ def _refuse_time_limits(parts: Parts, columns: list[pl.Series], moves: Moves, li
 
 def _groups(column: pl.Series, moves: Moves) -> tuple[MoveIds, MoveIds] | None:
     """If a column could hold ids: a code for each move, and the next move with that code and episode key, or -1."""
-    if _has_fractions(_cells(column, moves.state[:SAMPLE])):
+    if _has_fractions(_cells(column, moves.state[:SAMPLE])) or column.head(10 * SAMPLE).n_unique() == 10 * SAMPLE:
         return None
     cells, code = distinct(column.gather(moves.state))
     if len(cells) in (1, len(code)) or flag_values(cells)[1][code].mean() > 0.1:
@@ -220,22 +243,22 @@ def _evidence(parts: Parts, name: str, code: MoveIds, successor: MoveIds, moves:
     if moves.order.is_counted or not crosses.any():
         return 0
 
-    overruns = (flagged & same_key).any()
-    # Several keys, each closed by at most one flag, are episodes by the file's own account.
-    is_vouched = key.max() > key.min() and flagged.any() and not overruns
-    mostly_stays = stays.sum() >= crosses.sum()
-    in_blocks = repeats and np.count_nonzero(np.diff(code[np.argsort(moves.state)])) == code.max()
-    is_reordered = (np.diff(moves.state) < 0).any()
-    if is_vouched:
-        return int(in_blocks and mostly_stays and is_reordered)
-    if repeats and overruns and not goes_on[flagged].any() and flagged.sum() >= np.clip((~goes_on).sum() / 2, 2, 5):
-        return 3
     episode = np.cumsum(moves.last) - moves.last
     returns = crosses & goes_on & (episode[successor] == episode)
-    takes_turns = returns.sum() >= max(links.sum() / 2, 2) and (np.diff(successor[goes_on]) > 0).all()
-    if takes_turns or (re.search(r"(?i:(^|[\W_])id)$|[a-z]I[dD]$", name) and plain(name) not in KNOWN):
-        return 2
+    mostly_stays = stays.sum() >= crosses.sum()
     parts_runs = mostly_stays and not returns.any() and (crosses & np.roll(stays, 1) & np.roll(stays, -1)).any()
+    in_blocks = repeats and np.count_nonzero(np.diff(code[np.argsort(moves.state)])) == code.max()
+    is_reordered = (np.diff(moves.state) < 0).any()
+    is_called_id = re.search(r"(?i:(^|[\W_])id)$|[a-z]I[dD]$", name) and plain(name) not in KNOWN
+    overruns = (flagged & same_key).any()
+    if key.max() > key.min() and flagged.any() and not overruns:
+        # Several keys, each closed by at most one flag, vouch for their episodes, unless an id divides them further.
+        return int(in_blocks and mostly_stays and bool(is_reordered or parts_runs or is_called_id))
+    if repeats and overruns and not goes_on[flagged].any() and flagged.sum() >= np.clip((~goes_on).sum() / 2, 2, 5):
+        return 3
+    takes_turns = returns.sum() >= max(links.sum() / 2, 2) and (np.diff(successor[goes_on]) > 0).all()
+    if takes_turns or is_called_id:
+        return 2
     is_one_run = repeats and not (moves.order.is_marked or parts.flags_endings or flagged.any())
     return int(is_one_run or parts_runs or (in_blocks and (mostly_stays or (is_reordered and not parts["episode"]))))
 
@@ -280,4 +303,4 @@ def _counts_steps(time: np.ndarray, moves: Moves, links: MoveMask) -> bool:
     order = np.lexsort((time, key))
     sorted_strides = np.diff(time[order])[same_key]
     ends_last = overruns and (sorted_strides > 0).all() and not flagged[order][:-1][same_key].any()
-    return bool(ends_last or (sorted_strides == 1).all())
+    return bool(ends_last or (sorted_strides.min() > 0 and np.ptp(sorted_strides) == 0))

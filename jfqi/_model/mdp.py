@@ -219,6 +219,8 @@ def _in_sas_order(P: Any, R: Any, layout: str | None, xp: Any) -> tuple[Any, Any
         is_list = isinstance(given, list | tuple) or (isinstance(given, np.ndarray) and given.dtype == object)
         return is_list and any(hasattr(matrix, "tocsr") for matrix in given)
 
+    if is_sparse(P) and layout not in (None, "ass"):
+        raise InputError(f"layout is {layout!r}, but a list of sparse matrices must hold one for each action.")
     law = _SparseCube("P", P) if is_sparse(P) else xp.asarray(as_numbers("P", P))
     rewards = _SparseCube("R", R) if is_sparse(R) else xp.asarray(as_numbers("R", R, np.float64))
     if not is_sparse(P) and _layout_of(law, rewards, layout or ("ass" if is_sparse(R) else None)) == "sas":
@@ -229,7 +231,7 @@ def _in_sas_order(P: Any, R: Any, layout: str | None, xp: Any) -> tuple[Any, Any
 
 def _played_cells(law: Any, playable: PairMask) -> np.ndarray:
     if isinstance(law, _SparseCube):
-        return np.sort(np.ravel_multi_index(law.rows.nonzero(), law.rows.shape))
+        return np.unique(np.ravel_multi_index(law.rows.nonzero(), law.rows.shape))
     return np.flatnonzero((law != 0) & playable[..., None])
 
 
