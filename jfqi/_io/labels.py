@@ -11,7 +11,7 @@ from jfqi._base import Float, InputError
 from jfqi._base.errors import option, quoted
 from jfqi._io.lazy import pl
 from jfqi._io.names import Parts
-from jfqi._io.sheet import MISSING, RowIds, RowMask, Sheet, distinct
+from jfqi._io.sheet import MISSING, RowIds, RowMask, Sheet, distinct_cells
 from jfqi._model.labels import Names, label_key
 
 SAMPLE = 10_000
@@ -56,7 +56,7 @@ def require_label(sheet: Sheet, holds: RowMask, column: str, mend: str) -> None:
 
 
 def _encode(sheet: Sheet, names: tuple[str, ...], exact: bool, blanks: list[str]) -> Coded:
-    cells, indices = zip(*(distinct(sheet.scalars(name)) for name in names), strict=True)
+    cells, indices = zip(*(distinct_cells(sheet.scalars(name)) for name in names), strict=True)
     cells = tuple(part.fill_nan(None) if part.dtype.is_float() else part for part in cells)
     text = pl.concat([part.cast(pl.String).str.strip_chars().alias("text") for part in cells])
     spellings = pl.DataFrame({"key": _keys(text, blanks), "text": text})

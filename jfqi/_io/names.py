@@ -55,7 +55,9 @@ def plain(name: str) -> str:
 
 
 def listed(names: ColumnNames) -> list[str]:
-    return [names] if isinstance(names, str) else list(names or ())
+    if names is None:
+        return []
+    return [names] if isinstance(names, str) else list(names)
 
 
 def known_names(named: Mapping[str, ColumnNames]) -> frozenset[str]:
@@ -100,7 +102,8 @@ class Parts:
                 raise InputError(f"{source}: {part} names the column {name!r}, but there are {quoted(columns)}.")
             return close[0]
 
-        taken = {part: [match(part, name) for name in listed(names)] for part, names in named.items() if names}
+        taken = {part: [match(part, name) for name in listed(names)] for part, names in named.items()}
+        taken = {part: chosen for part, chosen in taken.items() if chosen}
         for part, chosen in taken.items():
             if len(chosen) > 1 and part not in _SEVERAL:
                 raise InputError(f"{source}: {part} takes one column, not {quoted(chosen)}.")

@@ -12,7 +12,7 @@ from jfqi._base.errors import option
 from jfqi._io.labels import encode, require_label
 from jfqi._io.lazy import pl
 from jfqi._io.names import CLOCKS, Parts, plain
-from jfqi._io.sheet import RowIds, RowMask, RowNumbers, Sheet, distinct
+from jfqi._io.sheet import RowIds, RowMask, RowNumbers, Sheet, distinct_cells
 
 _DATE = r"^\s*\d+([-/.]\d+[-/.]|:)\d|^\s*\d{4}-\d|\p{L}{3}.*\d\d"
 _YEAR_FIRST = r"^\s*\d{4}[-/]\d\d?([-/]\d|$)"
@@ -50,7 +50,7 @@ def in_time_order(sheet: Sheet, parts: Parts, exact: bool) -> Order:
     for name in parts["episode"]:
         labels, (ids,) = encode(sheet, [[name]], exact)
         require_label(sheet, ids >= 0, name, "every row needs its episode")
-        key = distinct(pl.Series(key.astype(np.int64) * len(labels) + ids))[1]
+        key = distinct_cells(pl.Series(key.astype(np.int64) * len(labels) + ids))[1]
     rows: RowIds = np.arange(len(sheet), dtype=np.int32)
     if (key[1:] < key[:-1]).any():
         rows = np.argsort(key, kind="stable")
@@ -89,7 +89,7 @@ def _by_step(sheet: Sheet, parts: Parts, order: Order) -> Order:
     is_surely_time = is_date or "step" in parts.named or plain(name) == "timestamp" or (stride == 1)[stride > 0].all()
     if goes_back and not is_surely_time:
         raise InputError(
-            f"{sheet.source}: column {name!r} is not in rising order. If it is the time of each row, say "
+            f"{sheet.source}: column {name!r} is not in rising order. If it rises through each true episode, say "
             f"{option('step', name)}; if the rows are already in order, say {parts.adding('ignore', name)}."
         )
     start_together = starts.sum() > 1 and np.ptp(time[rows[starts]]) == 0
@@ -119,7 +119,7 @@ def _time_column(sheet: Sheet, parts: Parts, name: str) -> pl.Series:
         time = sheet.numbers(name)
         sheet.require(~np.isinf(time), name, "it must be a finite number")
         return pl.Series(time).fill_nan(None)
-    cells, index = distinct(column)
+    cells, index = distinct_cells(column)
     readings = read_dates(cells)
     mend = f"write all dates alike, as 2024-01-31; if the rows are already in order, say {parts.adding('ignore', name)}"
     if not readings:

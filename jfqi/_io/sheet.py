@@ -163,7 +163,7 @@ class Sheet:
         """A column of truth values; all false if `names` is empty."""
         if not names:
             return np.zeros(len(self), bool)
-        cells, index = distinct(self.scalars(names[0]))
+        cells, index = distinct_cells(self.scalars(names[0]))
         value, blank = flag_values(cells)
         # A column that only ever says "true" leaves the other rows blank.
         excused = np.asarray(may_be_blank) | ((value == 1).any() and not (value == 0).any())
@@ -176,7 +176,7 @@ class Sheet:
         if not parts["continues"]:
             return self.flags(parts["done"], may_be_blank)
         (name,) = parts["continues"]
-        cells, index = distinct(self.scalars(name))
+        cells, index = distinct_cells(self.scalars(name))
         value, blank = flag_values(cells)
         discount = np.max(value, initial=0, where=value <= 1)
         readable = np.isin(value, (0, discount))[index] | (blank[index] & may_be_blank)
@@ -191,7 +191,7 @@ def flag_values(cells: pl.Series) -> tuple[RowNumbers, RowMask]:
     return value.to_numpy(), text.is_in(MISSING).to_numpy()
 
 
-def distinct(column: pl.Series) -> tuple[pl.Series, RowIds]:
+def distinct_cells(column: pl.Series) -> tuple[pl.Series, RowIds]:
     """The different cells of a column in the order of their first rows, and each row's place among them."""
     if column.dtype == pl.String:
         codes = column.cast(pl.Categorical(pl.Categories.random())).to_physical()

@@ -14,7 +14,7 @@ from jfqi._io.lazy import pl
 from jfqi._io.moves import MoveIds, MoveMask, Moves, Visited
 from jfqi._io.names import KNOWN, Parts, name_both, plain, twins
 from jfqi._io.order import read_dates
-from jfqi._io.sheet import Sheet, distinct, flag_values
+from jfqi._io.sheet import Sheet, distinct_cells, flag_values
 
 
 def require_nothing_overlooked(
@@ -145,7 +145,7 @@ def _two_valued(column: pl.Series, rows: MoveIds) -> tuple[MoveMask, bool] | Non
     """Where a column of two values holds the one that is not 0, and whether it can be read as flags."""
     if column.head(SAMPLE).n_unique() > 8:
         return None
-    cells, index = distinct(column.gather(rows))
+    cells, index = distinct_cells(column.gather(rows))
     value, blank = flag_values(cells)
     levels = np.unique(np.where(blank, 0, value))
     if len(levels) == 2 and levels[0] == 0 and (levels[1] == 1 or (levels[1] < 1 and not blank.any())):
@@ -202,7 +202,7 @@ def _groups(column: pl.Series, moves: Moves) -> tuple[MoveIds, MoveIds] | None:
     """If a column could hold ids: a code for each move, and the next move with that code and episode key, or -1."""
     if _has_fractions(_cells(column, moves.state[:SAMPLE])) or column.head(10 * SAMPLE).n_unique() == 10 * SAMPLE:
         return None
-    cells, code = distinct(column.gather(moves.state))
+    cells, code = distinct_cells(column.gather(moves.state))
     if len(cells) in (1, len(code)) or flag_values(cells)[1][code].mean() > 0.1:
         return None
     unit = moves.order.key[moves.state].astype(np.int64) * len(cells) + code
@@ -285,7 +285,7 @@ def _refuse_clocks(parts: Parts, columns: list[pl.Series], moves: Moves, links: 
         times = [cells.to_physical().cast(pl.Float64, strict=False).to_numpy()[moves.state] for cells in readings]
         falls = all((np.diff(time)[links[:-1]] < 0).any() for time in times)
         if falls and (dates or _counts_steps(times[0], moves, links[:-1])):
-            advice = f"If it is the time of each row, say {option('step', column.name)}"
+            advice = f"If it rises all through each true episode, say {option('step', column.name)}"
             _ask(parts, column.name, "looks like a time, but falls between rows that would be chained", advice)
 
 
