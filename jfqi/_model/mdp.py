@@ -112,8 +112,8 @@ class MDP:
         cell = xp.arange(S * A * S) if S * A * S <= _KEEP_ZEROS or xp is not np else _played_cells(law, playable)
         pair, next_state = divmod(cell, S)
         played = playable.ravel()[pair]
-        probability = xp.where(played, pick(law.ravel(), cell), 0).astype(np.float64)
-        reward = xp.where(played, pick(rewards.ravel(), pair if rewards.ndim == 2 else cell), 0)
+        probability = xp.where(played, _at_cells(law, cell), 0).astype(np.float64)
+        reward = xp.where(played, _at_cells(rewards, pair if rewards.ndim == 2 else cell), 0)
         outcomes = Outcomes(pair, next_state, probability, reward, np.zeros(len(pair), bool), (S, A))
         return _assemble(outcomes, playable, gamma, start, valid)
 
@@ -193,7 +193,7 @@ def require_table_fits(shape: tuple[int, int]) -> tuple[int, int]:
 
 
 class _SparseCube:
-    """One sparse `[S, S]` matrix for each action, indexed as a flat `[S, A, S]` array is."""
+    """One sparse `[S, S]` matrix for each action, side by side, as in an `[S, A, S]` array."""
 
     ndim = 3
 
@@ -207,18 +207,14 @@ class _SparseCube:
         self.shape = (S, len(matrices), S)
         self.rows = scipy.sparse.hstack(list(map(scipy.sparse.csr_array, matrices)), "csr", np.float64)
 
-    def ravel(self) -> Self:
-        return self
-
-    def __getitem__(self, cell: np.ndarray) -> np.ndarray:
-        return self.rows[divmod(cell, self.rows.shape[1])]
-
 
 def _in_sas_order(P: Any, R: Any, layout: str | None, xp: Any) -> tuple[Any, Any]:
     def is_sparse(given: Any) -> bool:
         is_list = isinstance(given, list | tuple) or (isinstance(given, np.ndarray) and given.dtype == object)
         return is_list and any(hasattr(matrix, "tocsr") for matrix in given)
 
+    if (is_sparse(P) or is_sparse(R)) and xp is not np:
+        raise InputError("Sparse matrices cannot be mixed with traced arrays; use MDP.from_outcomes.")
     if is_sparse(P) and layout not in (None, "ass"):
         raise InputError(f"layout is {layout!r}, but a list of sparse matrices must hold one for each action.")
     law = _SparseCube("P", P) if is_sparse(P) else xp.asarray(as_numbers("P", P))
@@ -227,6 +223,12 @@ def _in_sas_order(P: Any, R: Any, layout: str | None, xp: Any) -> tuple[Any, Any
         return law, rewards
     law, rewards = (a if isinstance(a, _SparseCube) or a.ndim != 3 else a.swapaxes(0, 1) for a in (law, rewards))
     return law, rewards
+
+
+def _at_cells(cube: Any, cell: Array) -> Array:
+    if isinstance(cube, _SparseCube):
+        return cube.rows[divmod(cell, cube.rows.shape[1])]
+    return pick(cube.ravel(), cell)
 
 
 def _played_cells(law: Any, playable: PairMask) -> np.ndarray:
