@@ -179,7 +179,7 @@ def analyze(
 
     fit = fqi(F, evidence.counts, gamma, iterations, first, keep=True)
     tables = on_allowed(np.array([first, *(iterate.table for iterate in fit.iterates or ())]), mdp.allowed)
-    order = np.append(0, 1 + places(iterations, fit.steps, fit.steps, fit.cycle_length))
+    order = np.append(np.int32(0), 1 + places(iterations, fit.steps, fit.steps, fit.cycle_length))
     path = Path(tables, backups_of(mdp, tables), order)
     evaluation = evaluate(mdp, fit.policy)
     suboptimality = loss_of(mdp, optimum, evaluation.v)
