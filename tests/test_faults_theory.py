@@ -208,6 +208,8 @@ def test_exported_scripted_and_frozen_modules(dtype):
     F = jfqi.candidates([lambda x: x @ weights, *models], feature_log(0), batch_size=199).F
     np.testing.assert_allclose(F, np.broadcast_to(F[0], F.shape), atol=1e-5)
     assert models[0].training
+    with warnings.catch_warnings(action="ignore"), pytest.raises(InputError, match="before you export"):
+        jfqi.candidates([torch.export.export(net.train(), example)], feature_log(0))
 
 
 @pytest.mark.filterwarnings("ignore")

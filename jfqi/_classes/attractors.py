@@ -170,8 +170,10 @@ def greedy_returns(
     allowed = np.asarray(mdp.allowed)
     policies = in_padded_blocks(lambda part: greedy(np.asarray(F.members[part]), allowed), block, members)
     first, place = distinct_rows(policies)
-    values = in_padded_blocks(jax.vmap(lambda policy: score(evaluate(mdp, policy))), block, policies[first])
-    for failed in np.flatnonzero(np.isnan(values)):
-        # Outside vmap, a policy that has no value raises with the reason.
-        values[failed] = score(evaluate(mdp, policies[first[failed]]))
-    return np.asarray(values)[place]
+    values = np.full(len(first), np.nan)
+    if len(first) > 256:
+        values[:] = in_padded_blocks(jax.vmap(lambda policy: score(evaluate(mdp, policy))), block, policies[first])
+    # A few policies do not repay a compilation. Outside vmap, one that has no value also raises with the reason.
+    for left in np.flatnonzero(np.isnan(values)):
+        values[left] = score(evaluate(mdp, policies[first[left]]))
+    return values[place]

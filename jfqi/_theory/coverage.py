@@ -126,7 +126,7 @@ def coverage_of(mdp: MDP, rho: QTable, horizon: int | None = None) -> Coverage:
             coverage = sweep.summary(0 * start, W.max(0))
             # Where no policy can go on for ever, W dies out, and more sweeps serve better.
             if time == last or (horizon is None and exits.can_stay.any() and not _is_closed(coverage)):
-                lower, upper = np.tensordot(start, exits.bracket(W, max(time // 4, 8)), (0, 1))
+                lower, upper = np.tensordot(start, exits.bracket(W, max(time // 4 // exits.period, 8)), (0, 1))
                 coverage = sweep.summary(lower.min(0), upper.max(0))
             if horizon is None and _is_closed(coverage):
                 break

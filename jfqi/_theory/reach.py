@@ -13,7 +13,7 @@ from typing import Any, Self
 import numpy as np
 
 from jfqi._base import EPS, Bool, Float, Int
-from jfqi._model.graphs import reachable_states, transition_matrix
+from jfqi._model.graphs import reachable_states, rows_of, transition_matrix
 from jfqi._model.mdp import MDP
 
 # Sweeps hold a few matrices of states × states.
@@ -60,7 +60,10 @@ class Steering:
         _, owner, picked = np.array(entries, np.intp).reshape(-1, 3).T
         states = picked[: len(choices)] // mdp.num_actions
         rounding = EPS * (np.bincount(mdp.outcomes.pair).max() + 4)
-        return cls(P[picked][:, states], owner, ending[picked], rounding), states
+        rows = P[picked][:, states]
+        total = rows.sum(1) + ending[picked]
+        rows.data /= total[rows_of(rows)]
+        return cls(rows, owner, ending[picked] / total, rounding), states
 
     @functools.cached_property
     def layers(self) -> list[Any]:
@@ -126,15 +129,14 @@ class Exits:
     @classmethod
     def of(cls, steering: Steering) -> Self:
         period = steering.end_components()[2]
-        if period * steering.rows.shape[1] ** 2 > MAX_SWEPT_STATES**2:
+        if period * max(steering.rows.shape[1], 256) ** 2 > MAX_SWEPT_STATES**2:
             period = 1
         phased = steering.with_phases(period)
         group, stays, _ = phased.end_components()
-        rows = phased.rows.tocoo()
-        rows.data = rows.data * (group[phased.owner[rows.row]] != group[rows.col])
-        rows.data /= np.where(stays, 1, rows.sum(1) + phased.ending)[rows.row]
-        leaving = dataclasses.replace(phased, rows=rows.tocsr())
-        return cls(leaving, period, group, np.isin(group, group[phased.owner[stays]]))
+        rows = phased.rows
+        rows.data *= group[phased.owner[rows_of(rows)]] != group[rows.indices]
+        rows.data /= np.where(stays, 1, rows.sum(1) + phased.ending)[rows_of(rows)]
+        return cls(phased, period, group, np.isin(group, group[phased.owner[stays]]))
 
     def bracket(self, last: Float[np.ndarray, "n M"], sweeps: int) -> Float[np.ndarray, "2 n period M"]:
         """Bounds on Uᵗ `last` in each phase of t, for all t. Every sweep leaves bounds, and narrows them."""
@@ -148,7 +150,8 @@ class Exits:
             gap = upper - lower
             best_exit = self._pool(np.maximum, self.steering.apply(upper))
             upper = np.clip(best_exit * (1 + self.steering.rounding), top, upper)
-            lower = np.clip(self.steering.apply(lower), lower, bottom)
+            if lower.any():
+                lower = np.clip(self.steering.apply(lower), lower, bottom)
             if (upper - lower >= gap - 1e-9 * upper).all():
                 break
         return np.reshape([lower, upper], (2, len(last), self.period, -1))

@@ -16,6 +16,7 @@ from jfqi._model.counts import Counts, count, table_shape
 from jfqi._model.data import Dataset, require_log
 from jfqi._model.episodes import Episodes, declared_ranges
 from jfqi._model.labels import labels_of, mend_labels
+from jfqi._model.mdp import require_table_fits
 from jfqi._model.policy import Policy, PolicyLike, TablePolicy, as_policy, as_shares, choices_on
 from jfqi._model.ranges import ROUNDING, with_ending
 from jfqi._trust.intervals import Budget, Laws, kl_interval
@@ -114,7 +115,7 @@ def certify(
     checks.require_concrete("certify runs on the host", data, gamma, rule, law)
     gamma = float(checks.as_gamma(gamma))
     delta = checks.as_delta(delta)
-    counts = count(data, _shape_of(data, rule, law) if shape is None else shape)
+    counts = count(data, _shape_of(data, rule, law) if shape is None else require_table_fits(shape))
     S, A = counts.visits.shape
     if law is not None:
         law = checks.as_law("start", law, (S,), "[S]")[0]

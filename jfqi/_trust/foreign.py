@@ -19,7 +19,7 @@ def as_candidate(name: str, model: Any, labels: Labels) -> QFunction:
     if torch is not None and isinstance(model, torch.export.ExportedProgram):
         model = model.module()
     if torch is not None and isinstance(model, torch.nn.Module):
-        return QFunction(partial(_call_torch, torch, model))
+        return QFunction(partial(_call_torch, name, torch, model))
     if hasattr(model, "predict_value"):
         if model.get_action_type().name != "DISCRETE" or model.action_size is None:
             raise InputError(f"{name} must be a d3rlpy algorithm with discrete actions that is built or fitted.")
@@ -44,7 +44,7 @@ def _call_d3rlpy(algorithm: Any, states: Array) -> Array:
     return np.column_stack([algorithm.predict_value(observations, action) for action in actions])
 
 
-def _call_torch(torch: Any, module: Any, states: Array) -> Array:
+def _call_torch(name: str, torch: Any, module: Any, states: Array) -> Array:
     """On the module's device and in its precision, with dropout off. Its training flags are put back."""
     tensors = list(module.parameters())
     rows = len(states)
@@ -72,7 +72,12 @@ def _call_torch(torch: Any, module: Any, states: Array) -> Array:
         for part in training:
             part.training = False
         with torch.no_grad():
-            return in_padded_blocks(call, rows, states)
+            values = in_padded_blocks(call, rows, states)
+            is_graph = isinstance(module, torch.jit.ScriptModule | torch.fx.GraphModule)
+            again = in_padded_blocks(call, rows, states[:64]) if is_graph else values
     finally:
         for part in training:
             part.training = True
+    if not np.allclose(again, values[: len(again)], rtol=1e-3, equal_nan=True):
+        raise InputError(f"{name} gives one state different values. Call its eval() before you export or trace it.")
+    return values
