@@ -382,3 +382,36 @@ def test_logs_of_ids_of_similar_size_share_their_compilations():
         for rows, states in zip(range(990, 1020), itertools.cycle(range(33, 41)), strict=False):
             run(rows, states)
     assert len(events) <= 8
+
+
+@pytest.mark.parametrize("regressor", [Linear(), Sklearn(LinearRegression())])
+def test_a_line_through_a_far_cluster_is_still_a_line(regressor):
+    x = np.append(np.linspace(-1, 1, 95), [20, 22, 25, 28, 30])[:, None]
+    fit = jfqi.fqi(regressor, Dataset(x, np.zeros(100, int), x[:, 0], x, np.ones(100, bool)), 0.5, 2)
+    np.testing.assert_allclose(fit.values([[0.5], [20], [60]]), [0.5, 20, 60], rtol=1e-6)
+
+
+def test_wild_cells_with_no_gap_between_them_do_not_set_the_scale():
+    rng = np.random.default_rng(0)
+    clean = rng.uniform(-1, 1, (2000, 2))
+    action = rng.integers(2, size=2000)
+    spoiled = clean.copy()
+    spoiled[:19, 0] = 3.0 ** np.arange(1, 20)
+    fit = jfqi.fqi(KNN(), Dataset(spoiled, action, 1.0 * (action == (clean[:, 0] > 0)), clean[::-1]), 0.5, 3)
+    assert np.mean(fit.act(clean) == (clean[:, 0] > 0)) > 0.95
+
+
+@pytest.mark.parametrize("traced", [False, True])
+def test_at_gamma_one_the_table_gives_a_policy_that_earns_its_values(traced):
+    def run(data):
+        counts = jfqi.count(data)
+        fit = lambda gamma: jfqi.fqi(Table(), counts, gamma, 100)  # noqa: E731
+        return (jax.jit(fit) if traced else fit)(1.0)
+
+    state, action = np.indices((5, 2)).reshape(2, -1)
+    goal = (state == 4) & (action == 1)
+    corridor = run(Dataset(state, action, 1.0 * goal, np.clip(state + 2 * action - 1, 0, 4), goal))
+    assert corridor.policy.tolist() == corridor.act(np.arange(5)).tolist() == [1] * 5
+    np.testing.assert_allclose(corridor.q, 1, rtol=1e-6)
+    bait = run(Dataset([0, 0, 1, 1], [0, 1, 0, 1], [0, 1, -2, -2], [0, 1, 1, 1], [0, 0, 1, 1]))
+    np.testing.assert_allclose(bait.q[0], [0, -1])

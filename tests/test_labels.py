@@ -49,7 +49,14 @@ def test_the_order_of_labels_rows_and_columns_changes_nothing(states, actions, s
     fit = jfqi.fqi(Table(), plain, 0.8, 3)
     F = np.random.default_rng(seed).normal(size=(9, 5, 3))
     F_shuffled = F[:, np.searchsorted(WORDS, states)][:, :, np.searchsorted(MOVES, actions)]
-    for options in ({"policy": fit}, {"policy": fit.policy}, {"init": fit}, {"init": fit.q}):
+    for options in (
+        {"policy": fit},
+        {"policy": fit.policy},
+        {"policy": fit.act},
+        {"init": fit},
+        {"init": fit.predict},
+        {"init": fit.q},
+    ):
         for one, other in ((Table(), Table()), (F, F_shuffled)):
             got = jfqi.fqi(other, shuffled, 0.8, 2, **options).q
             np.testing.assert_allclose(by_label(shuffled, got), jfqi.fqi(one, plain, 0.8, 2, **options).q)

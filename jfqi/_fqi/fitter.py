@@ -84,6 +84,10 @@ class Fitter(ABC, Generic[Iterate]):
         """A later start that leads to the same answer."""
         return first
 
+    def at_rest(self, iterate: Iterate, converged: Flag) -> Iterate:
+        """The last iterate, or a better fixed point if the run has `converged` where there are several."""
+        return iterate
+
     def diverges(self, run: "Run") -> Flag:
         """Whether a run that used all its iterations is on its way to infinity."""
         return np.False_

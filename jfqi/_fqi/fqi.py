@@ -80,7 +80,7 @@ def fqi(
         fitter.explain_failure()
     diverged = branch(run.status == Status.RAN_OUT.code, lambda: fitter.diverges(run), lambda: np.False_)
     status = namespace(diverged, run.status).where(diverged, Status.DIVERGED.code, run.status)
-    function = fitter.finish(run.iterate)
+    function = fitter.finish(fitter.at_rest(run.iterate, run.status == Status.CONVERGED.code))
     table = function.table
     q, greedy_actions = spoil(is_usable(status), (table, None if table is None else argmax(table)))
     return Fit(

@@ -1,5 +1,6 @@
 """Q-functions: those that a run returns, and those that users give, matched to a log by their labels."""
 
+import inspect
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, Protocol, TypeAlias, runtime_checkable
 
@@ -94,6 +95,8 @@ def as_q_function(name: str, given: QLike) -> QFunction:
     """A `Fit`, one of its iterates, a function of states, or a table `[S, A]`."""
     if isinstance(given, QFunction):
         return given
+    if inspect.ismethod(given) and isinstance(given.__self__, HasQFunction) and given.__name__ == "predict":
+        given = given.__self__
     if isinstance(given, HasQFunction):
         return given.usable_function()
     if callable(given):

@@ -1,5 +1,6 @@
 """Policies, in the forms that users give them, and as the checked arrays that computations take."""
 
+import inspect
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from typing import TypeAlias, TypeGuard
@@ -140,6 +141,8 @@ class FunctionPolicy(Policy):
 def as_policy(policy: PolicyLike) -> Policy:
     if isinstance(policy, Policy):
         return policy
+    if inspect.ismethod(policy) and isinstance(policy.__self__, Policy) and policy.__name__ == "act":
+        return policy.__self__
     if callable(policy):
         return FunctionPolicy(policy)
     labels = labels_of(policy)

@@ -13,7 +13,7 @@ from jfqi._fqi.regression import Chain, Function, RowBackup, as_rows
 from jfqi._model.counts import Counts
 from jfqi._model.data import Dataset
 from jfqi._model.policy import Policy
-from jfqi.regressors._scaling import Scaled, fences
+from jfqi.regressors._scaling import LINEAR_REACH, Scaled, fences
 
 MAX_FEATURES = 2**12
 MAX_ENTRIES = 2**29
@@ -118,7 +118,7 @@ class Radial:
         count = checks.as_count("centres", self.centres)
         width = checks.as_scalar("width", self.width, 0, ends=False)
         require_size(len(states), count)
-        scaled = Scaled.to(states)
+        scaled = Scaled.to(states, reach=1)
         columns = np.ascontiguousarray(scaled(states).T[: states.shape[1]])
         chosen = [np.square(columns).sum(0).argmin()]
         gaps = np.square(columns - columns[:, chosen]).sum(0)
@@ -209,7 +209,15 @@ class Encoded(NamedTuple):
     is_outlier: Bool[Array, " n"]
 
     @classmethod
-    def of(cls, data: Dataset | Counts, policy: Policy | None, features: Features, *, scale: bool = True) -> "Encoded":
+    def of(
+        cls,
+        data: Dataset | Counts,
+        policy: Policy | None,
+        features: Features,
+        *,
+        scale: bool = True,
+        reach: float = LINEAR_REACH,
+    ) -> "Encoded":
         """Ids without features become indicators, which are never scaled."""
         data = as_rows(data)
         backup = RowBackup.of(data, policy, generalises=features is not None)
@@ -220,7 +228,7 @@ class Encoded(NamedTuple):
             raise InputError("Only Linear takes features of a state and an action; give d features for each state.")
         width = points.shape[1]
         if scale and (data.has_features or features is not None):
-            stages.append(Scaled.to(points, onward))
+            stages.append(Scaled.to(points, onward, reach=reach))
             points = stages[1](points)
             onward = stages[1](onward)
         return cls(backup, Chain(tuple(stages)), points, data.action, onward, np.any(points[:, width:], axis=1))

@@ -62,7 +62,8 @@ class MLP(Learner):
         hidden = [checks.as_count("hidden", width) for width in np.atleast_1d(self.hidden)]
         batch_size = checks.as_count("batch_size", self.batch_size)
         rng = np.random.default_rng(checks.as_count("seed", self.seed, least=0))
-        log = Encoded.of(data, policy, self.features)
+        # Gradient steps need inputs of ordinary size.
+        log = Encoded.of(data, policy, self.features, reach=1)
         log = log._replace(points=log.points.astype(np.float32), onward=log.onward.astype(np.float32))
         is_whole = len(log.action) <= batch_size
         pool = balanced_pool(log) if self.balance and not is_whole else np.arange(len(log.action), dtype=np.int32)

@@ -6,9 +6,9 @@ from typing import Self
 import jax
 import numpy as np
 
-from jfqi._base import Array, ArrayLike, Flag, Float, Int, checks, record, static
-from jfqi._base.loops import bucket, loop, pad_rows, segment_max, spoil
-from jfqi._base.precision import is_concrete, namespace
+from jfqi._base import Array, ArrayLike, Flag, Float, InputError, Int, checks, record, static
+from jfqi._base.loops import branch, bucket, loop, pad_rows, segment_max, spoil
+from jfqi._base.precision import as_array, is_concrete, namespace, rounding_of
 from jfqi._base.types import PairMask, QTable
 from jfqi._fqi.fitter import Fitter, Learner, Rules
 from jfqi._fqi.functions import QFunction, QLike, first_table
@@ -196,6 +196,29 @@ class TableFitter(Fitter[QTable]):
             return first
         shares = self.counted.shares
         return on_allowed(np.asarray(solve(mdp).q if shares is None else evaluate(mdp, shares).q), mdp.allowed)
+
+    def at_rest(self, iterate: QTable, converged: Flag) -> QTable:
+        """At γ = 1, a loop that pays 0 keeps any value that it is given, and ties with the way to an ending."""
+        mdp = self.counted.mdp
+        if self.counted.shares is not None or (is_concrete(mdp.gamma) and mdp.gamma < 1):
+            return iterate
+
+        def optimum() -> QTable:
+            best = solve(mdp)
+            xp = namespace(best)
+            is_chosen = as_array(best.policy)[:, None] == np.arange(mdp.num_actions)[None]
+            q = on_allowed(best.q, mdp.allowed)
+            value = xp.where(is_chosen, q, 0).sum(1, keepdims=True)
+            is_earlier = xp.cumsum(is_chosen, 1) == 0
+            # A tie goes to the lowest action, so those below the optimal one must fall short, also in float32.
+            shortfall = rounding_of(mdp) * abs(value) + float(np.finfo(np.float32).tiny)
+            q = xp.minimum(q, xp.where(is_earlier, value - shortfall, value))
+            return xp.where((best.policy >= 0).all(), pad_rows(on_allowed(q, mdp.allowed), len(iterate), 0), iterate)
+
+        try:
+            return branch(converged & (mdp.gamma == 1), optimum, lambda: iterate)
+        except InputError:
+            return iterate
 
     def for_loop(self) -> "TableFitter":
         return dataclasses.replace(self, _counted=None)
