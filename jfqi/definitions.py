@@ -77,12 +77,12 @@ class Iterates(NamedTuple):
 @partial(jax.jit, static_argnames="iterations")
 def fqi(F: Array, data: Dataset | Counts, gamma: Array, iterations: int, init: Array | None = None) -> Iterates:
     """f_k = φ(f_{k−1}), from f₀ = `init`, or else the zero function."""
-    F = jnp.asarray(F, float)
-    first = jnp.zeros_like(F[0]) if init is None else jnp.asarray(init, float)
+    members = jnp.asarray(F, float)
+    first = jnp.zeros_like(members[0]) if init is None else jnp.asarray(init, float)
 
-    def step(f: Array, _: None) -> tuple[Array, Array | None]:
-        index = empirical_update(F, f, data, gamma).index
-        return F[index], index
+    def step(f: jax.Array, _: None) -> tuple[jax.Array, jax.Array]:
+        index = empirical_loss(members, f, data, gamma).argmin()
+        return members[index], index
 
     last, path = lax.scan(step, first, length=iterations)
     allowed = jnp.ones(last.shape, bool) if data.allowed is None else data.allowed

@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -49,6 +49,10 @@ class GridClass(FunctionClass):
     num_groups: int = static(default=None, kw_only=True)
     _pooled: bool = static(default=True, init=False)
     _ladder: Ladder = dataclasses.field(init=False)
+
+    if TYPE_CHECKING:
+
+        def __init__(self, levels: Any, groups: Any, num_actions: int, *, num_groups: int | None = None) -> None: ...
 
     def __post_init__(self) -> None:
         vars(self).update(_checked_fields(self.levels, self.groups, self.num_actions, self.num_groups))

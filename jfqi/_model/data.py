@@ -1,7 +1,7 @@
 """Logs of transitions."""
 
 import dataclasses
-from typing import Self
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
@@ -37,6 +37,12 @@ class Dataset:
     episode: Int[Array, " n"] | None = None
     allowed: PairMask | None = dataclasses.field(default=None, kw_only=True)
     labels: Labels = static(default=Labels(), kw_only=True, repr=False)
+
+    if TYPE_CHECKING:
+        # The fields are checked arrays, but the constructor takes anything that makes one.
+        def __init__(
+            self, state: Any, action: Any, reward: Any, next_state: Any, done: Any = None, episode: Any = None, **_: Any
+        ) -> None: ...
 
     def __post_init__(self) -> None:
         if isinstance(self.state, Frame):

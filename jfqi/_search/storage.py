@@ -24,7 +24,7 @@ from jfqi._search.tuning import Tuning
 _T = TypeVar("_T")
 MAX_MEMBERS = 2**31 - 2**20
 MAX_BUILT_ENTRIES = 2**29
-# The entries of a memory-mapped class that are held at once; a quarter of this, if they have to be converted.
+# The entries of a memory-mapped class that are held at once; a sixteenth of this, if they have to be converted.
 STREAM_ENTRIES = 2**26
 # At this scale, the square of a rounding error is near the least float64.
 _LEAST_SCALE = 1e-137
@@ -160,7 +160,7 @@ class Streamed(Stack):
 
     @property
     def part_size(self) -> int:
-        entries = STREAM_ENTRIES if self.dtype == self.members.dtype else STREAM_ENTRIES // 4
+        entries = STREAM_ENTRIES if self.dtype == self.members.dtype else STREAM_ENTRIES // 16
         parts = -(-self.members.size // entries)
         return -(-len(self) // parts)
 
