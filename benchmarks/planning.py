@@ -1,4 +1,4 @@
-"""`solve` beside each of QuantEcon's methods, at equal accuracy."""
+"""`solve` beside each of QuantEcon's methods, at equal accuracy; and planning at gamma 1 beside SciPy."""
 
 import jax
 import numpy as np
@@ -6,7 +6,8 @@ from quantecon.markov import DiscreteDP
 
 import jfqi
 from benchmarks.cases import Model
-from benchmarks.harness import QUICK, measure, table
+from benchmarks.harness import QUICK, measure, once, table
+from tests.corridors import corridor, lazy_walk
 from tests.instances import icu_sepsis
 
 ACCURACY = 1e-9
@@ -35,6 +36,33 @@ def best_method(problems, truth, methods):
             timings[name] = timing.best
     name = min(timings, key=timings.get)
     return name, timings[name]
+
+
+def undiscounted():
+    from scipy.sparse import eye_array
+    from scipy.sparse.linalg import spsolve
+
+    states = 5_000 if QUICK else 100_000
+    row = table(f"{states:,} states at gamma 1", "model", "first solve s", "evaluate ms", "spsolve ms", "ratio")
+    models = {
+        "random walk": jfqi.problems.random_walk(states),
+        "lazy walk": lazy_walk(states),
+        "corridor, reward at the end": corridor(states),
+        "corridor, reward at the end, slips": corridor(states, slip=0.1),
+        "corridor, cost for each step": corridor(states, cost=1),
+        "corridor, cost for each step, slips": corridor(states, cost=1, slip=0.3),
+        "corridor, two exits, slips": corridor(states, left_prize=0.5, slip=0.1),
+    }
+    for name, mdp in models.items():
+        seconds, best = once(lambda mdp=mdp: jfqi.solve(mdp))
+        ours = measure(lambda mdp=mdp, policy=best.policy: jfqi.evaluate(mdp, policy).v, repeats=7)
+        model = Model.true(mdp)
+        pairs = np.arange(states) * mdp.num_actions + best.policy
+        system = (eye_array(states) - model.P[pairs]).tocsc()
+        theirs = measure(lambda system=system, reward=model.reward[pairs]: spsolve(system, reward), repeats=7)
+        # On the lazy walk, it is spsolve that keeps only five digits.
+        assert np.allclose(ours.result, theirs.result, rtol=1e-4) and np.allclose(ours.result, best.v, rtol=1e-12), name
+        row(name, seconds, 1e3 * ours.best, 1e3 * theirs.best, theirs.best / ours.best)
 
 
 def main():
@@ -72,6 +100,7 @@ def main():
         method,
         seconds / ours.best,
     )
+    undiscounted()
 
 
 if __name__ == "__main__":

@@ -1,7 +1,7 @@
 """Blocks and branches that keep memory bounded and compilation rare."""
 
 from collections.abc import Callable
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -123,7 +123,7 @@ def take(array: Array, index: Scalar) -> jax.Array:
 
 @take.defjvp
 @in_float64
-def _take_tangent(point: tuple[Array, Scalar], change: tuple[Array, object]) -> tuple[Array, Array]:
+def _take_tangent(point: tuple[Array, Scalar], change: tuple[Array, object]) -> tuple[jax.Array, Any]:
     """With x64 off, JAX cannot transpose a float64 gather. A linear solve is the one way to bring a transpose along."""
     array, index = point
     rows = take(array, index)

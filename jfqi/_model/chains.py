@@ -32,7 +32,7 @@ def invert(moves: Float[Array, "S S"], leak: Values) -> tuple[Float[Array, "S S"
     size = len(leak)
     column = np.arange(size + 1, dtype=np.int32)[None]
 
-    def bypass(state: Scalar, table: Array) -> Array:
+    def bypass(state: int, table: Array) -> Array:
         """Columns before `state` hold the inverse so far, and the others the moves that are left."""
         row = xp.where(column == state, 1, table[state][None])
         total = xp.where(column > state, row, 0).sum()
@@ -74,8 +74,11 @@ def iterate(chain: Operator, scale: Array, side: Array, guess: Array, slack: Sca
         return scale * chain.apply(x)
 
     def measure(x: Array, budget: Scalar) -> Iterate:
-        residual = side + step(x) - x
-        rounding = unit * jnp.abs(side) + unit * jnp.abs(x) + unit * step(jnp.abs(x)) + TINY
+        onward = step(x)
+        residual = side + onward - x
+        cancels = (x > 0).any() & (x < 0).any()
+        onward_size = lax.cond(cancels, lambda: step(jnp.abs(x)), lambda: jnp.abs(onward))
+        rounding = unit * jnp.abs(side) + unit * jnp.abs(x) + unit * onward_size + TINY
         excess = jnp.where(jnp.abs(residual) < rounding / 2, 0, residual)
         return Iterate(x, excess, jnp.maximum(slack, rounding), budget - 2)
 

@@ -43,7 +43,7 @@ def _values(
 def _answer(solved: Flag, v: Values, *rest: Array) -> Answer:
     """An answer that has failed holds zeros, since a NaN would stop `jax.debug_nans`."""
     v, *parts = (jnp.where(solved, part, jnp.zeros_like(part)) for part in (v, *rest))
-    return Answer(v, jnp.broadcast_to(~solved, len(v)).astype(np.int32), *parts)
+    return Answer(v, jnp.broadcast_to(~solved, len(v)).astype(np.int32), tuple(parts))
 
 
 @jax.jit
@@ -58,6 +58,7 @@ def linear(steps: Steps, moves: Operator, shares: QTable, side: Values, transpos
     if len(side) > DENSE_STATES:
         return _answer(np.False_, side)
     found = _values(steps, moves, shares, side, side, 0.0, 0)
+    assert found.inverse is not None
     return _answer(found.solved, jnp.where(transposed, dot(side, found.inverse), found.v))
 
 

@@ -52,7 +52,7 @@ def _is_corridor(outcomes: Outcomes) -> bool:
     return S > 2000 and np.abs(outcomes.next_state - outcomes.pair // A).max(where=~outcomes.done, initial=0) <= 8
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1))
+@jax.jit(static_argnums=(0, 1))
 def _plan_traced(on_device: Planner, on_host: Planner, steps: Steps, moves: Operator, *rest: tuple) -> Answer:
     steps, moves, (entries, tables) = lax.stop_gradient((steps, moves, rest))
     answer = on_device(steps, moves, *tables)

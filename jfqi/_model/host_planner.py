@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeAlias
 
 import numpy as np
 
-from jfqi._base import Bool, Int
+from jfqi._base import Array, Bool, Int
 from jfqi._base.types import PairMask, QTable, Values
 from jfqi._model.bellman import greedy, state_values
 from jfqi._model.graphs import reached_from, rows_of
@@ -19,8 +19,8 @@ from jfqi._model.steps import FAINT, TIE, Answer, Steps, Verdict, has_risen, low
 if TYPE_CHECKING:
     from scipy.sparse import csr_array
 
-    States = Bool[np.ndarray, " S"]
-    Actions = Int[np.ndarray, " S"]
+States: TypeAlias = Bool[Array, " S"]
+Actions: TypeAlias = Int[Array, " S"]
 
 
 def _mixed(moves: csr_array, weights: QTable) -> csr_array:
@@ -34,7 +34,7 @@ def _mixed(moves: csr_array, weights: QTable) -> csr_array:
 class _Chain:
     """What a policy makes of a model. The states that can never end, `endless`, are solved as if they stopped."""
 
-    def __init__(self, steps: Steps, moves: csr_array, policy: np.ndarray) -> None:
+    def __init__(self, steps: Steps, moves: csr_array, policy: Array) -> None:
         shares = policy if policy.ndim == 2 else policy[:, None] == np.arange(steps.reward.shape[1])
         self.policy = policy
         self.moves = _mixed(moves, steps.gamma * shares)
@@ -42,16 +42,16 @@ class _Chain:
         self.endless = ~self.reaching(self.leak > 0)
 
     def reaching(self, goal: States) -> States:
-        return reached_from(self.moves.T, goal)
+        return reached_from(self.moves.T, np.asarray(goal))
 
     @functools.cached_property
     def _solver(self) -> Solver:
         cut = self.moves.copy()
         cut.data[self.endless[rows_of(cut)]] = 0
-        return factor(cut, self.leak + self.endless)
+        return factor(cut, np.add(self.leak, self.endless))
 
     def solve(self, side: Values, transposed: bool = False) -> Values:
-        return self._solver(side, transposed)
+        return self._solver(np.asarray(side), transposed)
 
     def values(self, reward: QTable) -> Values:
         return self.solve(under(self.policy, reward))
@@ -63,7 +63,7 @@ def _verdict(v: Values, stopped: States | bool, gaining: States | bool, stuck: S
 
 
 @np.errstate(all="ignore")
-def evaluation(steps: Steps, moves: csr_array, policy: np.ndarray) -> Answer:
+def evaluation(steps: Steps, moves: csr_array, policy: Array) -> Answer:
     chain = _Chain(steps, moves, policy)
     reward = under(policy, steps.reward)
     pays = chain.endless & (np.abs(reward) > under(policy, steps.reward_error))
@@ -80,7 +80,7 @@ def evaluation(steps: Steps, moves: csr_array, policy: np.ndarray) -> Answer:
     q = steps.backup(moves @ v, v)
     if losing.any():
         q[(moves @ losing).reshape(q.shape) + steps.odds.staying * losing[:, None] > 0] = -np.inf
-    return Answer(np.where(losing, -np.inf, v), _verdict(v, stopped, gaining, False), q)
+    return Answer(np.where(losing, -np.inf, v), _verdict(v, stopped, gaining, False), (q,))
 
 
 @np.errstate(all="ignore")
@@ -121,7 +121,9 @@ def _head_for(
     from scipy.sparse.csgraph import dijkstra
 
     backwards = _mixed(moves, usable.astype(float)).T
-    distance, _, nearest = dijkstra(backwards, True, np.flatnonzero(goal), True, unweighted=True, min_only=True)
+    distance, _, nearest = dijkstra(
+        backwards, indices=np.flatnonzero(goal), return_predecessors=True, unweighted=True, min_only=True
+    )
     level = np.minimum(distance, len(goal))
     pair = rows_of(moves)
     nearer = level[pair // usable.shape[1]] - level[moves.indices]
@@ -152,7 +154,7 @@ class _Leaps:
         self.steps = steps
         self.moves = moves
         self.reach = self.front_size = len(steps.reward)
-        self.behind = np.zeros(self.reach, bool)
+        self.behind: States = np.zeros(self.reach, bool)
 
     def extend(self, policy: Actions, better: Actions, v: Values, worth: QTable) -> Actions:
         front = better != policy
@@ -164,7 +166,7 @@ class _Leaps:
             better = np.where(pays, bold.policy, better)
             # A leap that is too long gains nothing.
             self.reach = min(2 * self.reach, len(v)) if (pays & ahead).any() else self.reach // 4 or len(v)
-        self.front_size = front.sum()
+        self.front_size = np.count_nonzero(front)
         self.behind = better != policy
         return better
 
@@ -174,7 +176,7 @@ def optimum(steps: Steps, moves: csr_array) -> Answer:
     """Policy iteration from a policy that ends. A strict improvement of one can only close a loop that gains."""
     steps = dataclasses.replace(steps, reward=np.where(steps.free, 0, steps.reward))
     idling = _idling(steps, moves)
-    may_stop = idling.any(1) | ~steps.allowed.any(1)
+    may_stop = np.logical_or(idling.any(1), ~steps.allowed.any(1))
     policy = greedy(steps.reward, steps.allowed)
     if (steps.gamma == 1).any():
         policy = np.where(steps.gamma[:, 0] == 1, _ending(steps, moves, steps.allowed, may_stop, steps.reward), policy)
@@ -205,7 +207,8 @@ def optimum(steps: Steps, moves: csr_array) -> Answer:
     policy = _break_ties(steps, moves, chain.policy, v, steps.tied(worth))
     policy = np.where(policy < 0, lowest(idling), policy).astype(np.int32)
     q = steps.backup(moves @ v, v)
-    return Answer(state_values(q, steps.allowed), _verdict(v, chain.policy < 0, gaining, stuck), q, policy, rounding)
+    verdict = _verdict(v, chain.policy < 0, gaining, stuck)
+    return Answer(state_values(q, steps.allowed), verdict, (q, policy, rounding))
 
 
 def _break_ties(steps: Steps, moves: csr_array, found: Actions, v: Values, tied: PairMask) -> Actions:

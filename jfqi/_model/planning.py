@@ -1,6 +1,5 @@
 """Optimal values and the values of a policy, to rounding error, with their derivatives."""
 
-import functools
 from collections.abc import Callable
 
 import jax
@@ -67,9 +66,10 @@ def solve(mdp: MDP) -> Solution:
     require_mdp(mdp)
     answer = plan(device_planner.optimum, host_planner.optimum, mdp)
     valid = _require_settled(mdp, answer, "a loop earns reward for ever")
-    q, v = _with_derivatives(mdp, answer.policy, answer)
+    _, policy, rounding = answer.extras
+    q, v = _with_derivatives(mdp, policy, answer)
     tag = mdp.labels.tag
-    q, v, policy, value, rounding = spoil(valid, (q, v, answer.policy, _start_value(mdp, v), answer.rounding))
+    q, v, policy, value, rounding = spoil(valid, (q, v, policy, _start_value(mdp, v), rounding))
     return Solution(tag(q), tag(v), tag(policy), value, rounding)
 
 
@@ -119,13 +119,14 @@ def horizon_of(mdp: MDP, policy: PolicyLike, horizon: int | None) -> int | None:
     return checks.as_count("The policy's number of steps", shape[0]) if len(shape) == 3 else None
 
 
-@functools.partial(jax.jit, static_argnums=2)
+@jax.jit(static_argnums=2)
 def _first_values(bellman: Bellman, schedule: QStack, horizon: int) -> tuple[QTable, Values]:
     def step_back(later: tuple[QTable, Values], shares: QTable | None) -> tuple[tuple[QTable, Values], None]:
-        q = bellman.backup(later[1])
+        _, v = later
+        q = bellman.backup(v)
         return (q, under(schedule[0] if shares is None else shares, q)), None
 
-    end = (jnp.zeros(schedule.shape[1:]), jnp.zeros(schedule.shape[1]))
+    end: tuple[QTable, Values] = (jnp.zeros(schedule.shape[1:]), jnp.zeros(schedule.shape[1]))
     q, v = lax.scan(step_back, end, schedule if len(schedule) > 1 else None, horizon, reverse=True)[0]
     return as_reported(q, bellman.allowed), v
 
@@ -153,9 +154,9 @@ def _start_value(mdp: MDP, v: Values) -> Scalar:
 
 def _with_derivatives(mdp: MDP, choices: Array, answer: Answer) -> tuple[QTable, Values]:
     if is_concrete(mdp, choices):
-        return answer.q, answer.v
+        return answer.extras[0], answer.v
     shares = as_shares(choices, mdp.num_actions) * (mdp.allowed & (answer.verdict == Verdict.SOLVED)[:, None])
-    return _fixed_point(mdp, shares, answer.q, answer.v)
+    return _fixed_point(mdp, shares, answer.extras[0], answer.v)
 
 
 @jax.custom_jvp

@@ -34,11 +34,11 @@ class Verdict(enum.IntEnum):
 
 
 class Answer(NamedTuple):
+    """`extras` are nothing for a linear system, q for an evaluation, and q, policy and rounding for an optimum."""
+
     v: Values
     verdict: Int[Array, " S"]
-    q: QTable | None = None
-    policy: Int[Array, " S"] | None = None
-    rounding: Values | None = None
+    extras: tuple[Array, ...] = ()
 
 
 class Odds(NamedTuple):
@@ -59,7 +59,7 @@ def split(outcomes: Outcomes) -> tuple[Outcomes, Odds]:
     moving, staying, ending = mass.reshape(3, S, A)
     # A pair with no outcomes ends.
     ending = ending + (moving + staying + ending == 0)
-    odds = Odds(staying, moving + ending, ending, outcomes.expectation(abs(outcomes.reward)))
+    odds = Odds(staying, moving + ending, ending, outcomes.expectation(magnitude(outcomes.reward)))
     return dataclasses.replace(outcomes, done=outcomes.done | stays), odds
 
 
@@ -90,7 +90,9 @@ class Steps:
     @property
     def free(self) -> PairMask:
         """The pairs that neither pay nor end, on which a policy might idle."""
-        return self.allowed & (self.gamma == 1) & (self.odds.ending == 0) & (abs(self.reward) <= self.reward_error)
+        return (
+            self.allowed & (self.gamma == 1) & (self.odds.ending == 0) & (magnitude(self.reward) <= self.reward_error)
+        )
 
     @property
     def leaving(self) -> QTable:
@@ -117,24 +119,28 @@ class Steps:
         """What each state gains by its best action; 0 if that is within the rounding of the state's own value."""
         best = state_values(worth, self.allowed)
         gain = best - under(policy, worth)
-        return namespace(gain).where(gain > TIE * abs(best) + TINY, gain, 0)
+        return namespace(gain).where(gain > TIE * magnitude(best) + TINY, gain, 0)
 
     def tied(self, worth: QTable) -> PairMask:
         """The best actions, up to the rounding of the best one's value and of the model."""
         best = state_values(worth, self.allowed)[:, None]
-        pay = abs(self.reward) / self.leaving
+        pay = magnitude(self.reward) / self.leaving
         best_pay = mask_barred(pay, self.allowed & (worth == best), 0).max(1, keepdims=True)
         # What a tie loses is lost at every step, so the model's rounding counts less over a long horizon.
-        model = self.suffered * (pay + best_pay + (16 * (1 - self.gamma)).clip(max=2) * abs(best))
-        return self.allowed & (worth >= best - (TIE * abs(best) + TIE * best_pay + model + TINY))
+        model = self.suffered * (pay + best_pay + (16 * (1 - self.gamma)).clip(max=2) * magnitude(best))
+        return self.allowed & (worth >= best - (TIE * magnitude(best) + TIE * best_pay + model + TINY))
 
     def step_error(self, policy: Array, worth: QTable, v: Values, onward_size: Values) -> Values:
         """Bounds the residual of `v`, rounding included. As a reward, its value under `policy` bounds v's error."""
         leaving = self.diagonal(policy, self.odds.going)
-        gap = leaving * abs(state_values(worth, self.allowed) - v)
+        gap = leaving * magnitude(state_values(worth, self.allowed) - v)
         # Below 1, γ has its own rounding, which counts at each step and not just at each move.
-        held = (leaving + (self.gamma[:, 0] < 1)) * ((self.suffered + TIE) * abs(v))
+        held = (leaving + (self.gamma[:, 0] < 1)) * ((self.suffered + TIE) * magnitude(v))
         return gap + held + under(policy, self.reward_error) + (self.suffered + TIE) * onward_size
+
+
+def magnitude(values: Array) -> Array:
+    return namespace(values).abs(values)
 
 
 def under(policy: Array, table: QTable) -> Values:
@@ -148,7 +154,7 @@ def under(policy: Array, table: QTable) -> Values:
 
 def has_risen(v: Values, highest: Values) -> Flag:
     """Rounding can make equal actions look better in turn; true progress lifts some value to a new height."""
-    return (v - 8 * TIE * abs(v) > highest).any()
+    return (v - 8 * TIE * magnitude(v) > highest).any()
 
 
 def lowest(actions: PairMask) -> Int[Array, " S"]:

@@ -1,7 +1,5 @@
 """Where a policy goes, and norms weighted by it."""
 
-import functools
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -53,7 +51,7 @@ def occupancy(mdp: MDP, policy: PolicyLike, horizon: int | None = None) -> QStac
     return _by_step(mdp.outcomes.reverse_transitions(), mdp.start, schedule_on(mdp, policy, horizon), horizon)
 
 
-@functools.partial(jax.jit, static_argnums=3)
+@jax.jit(static_argnums=3)
 def _by_step(reverse: Operator, start: Values, schedule: QStack, horizon: int) -> QStack:
     def step(law: Values, shares: QTable | None) -> tuple[Values, QTable]:
         pairs = law[:, None] * (schedule[0] if shares is None else shares)

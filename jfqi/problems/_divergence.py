@@ -12,4 +12,5 @@ def two_state_divergence() -> tuple[Dataset, Array]:
     Both states move to the second and pay 0, so Q* = 0 lies in the class. Yet each least-squares fit multiplies
     the weight by 6γ/5. The zero function is a fixed point; pass the features as `init` to start from weight 1.
     """
-    return Dataset(state=[0, 1], action=[0, 0], reward=[0.0, 0.0], next_state=[1, 1]), np.array([[1.0], [2.0]])
+    data = Dataset(state=np.arange(2), action=np.zeros(2, int), reward=np.zeros(2), next_state=np.ones(2, int))
+    return data, np.array([[1.0], [2.0]])

@@ -3,18 +3,19 @@
 import jax
 import numpy as np
 
-from jfqi._base import Array
-from jfqi._base.checks import as_count, require, require_key
+from jfqi._base import Array, ArrayLike
+from jfqi._base.checks import as_count, as_scalar, require, require_key
 from jfqi._base.precision import in_float64, namespace, uniform
 from jfqi._model.mdp import MDP, require_table_fits
 
 
-def gridworld(rows: int = 4, columns: int = 4, *, slip: float = 0.1, gamma: Array = 0.9) -> MDP:
+def gridworld(rows: int = 4, columns: int = 4, *, slip: float = 0.1, gamma: ArrayLike = 0.9) -> MDP:
     """Walk from the top-left cell to the bottom-right one, which pays 1 and ends the episode.
 
     Actions are up, right, down and left. With probability `slip` a step goes sideways; walls hold.
     """
-    rows, columns = as_count("rows", rows), as_count("columns", columns)
+    rows = as_count("rows", rows)
+    columns = as_count("columns", columns)
     size, _ = require_table_fits((rows * columns, 4))
     require(size > 1, lambda: "A gridworld needs at least two cells.")
     state, action, turn = np.indices((size - 1, 4, 3)).reshape(3, -1)
@@ -22,26 +23,29 @@ def gridworld(rows: int = 4, columns: int = 4, *, slip: float = 0.1, gamma: Arra
     row = np.clip(state // columns + np.array([-1, 0, 1, 0])[heading], 0, rows - 1)
     column = np.clip(state % columns + np.array([0, 1, 0, -1])[heading], 0, columns - 1)
     target = row * columns + column
-    probability = _chance("slip", slip) * np.array([0.5, -1, 0.5])[turn] + (turn == 1)
+    probability = as_scalar("slip", slip, 0, 1) * np.array([0.5, -1, 0.5])[turn] + (turn == 1)
     return MDP.from_outcomes(state, action, target, probability, target == size - 1, gamma=gamma, start=_first(size))
 
 
-def chain(length: int = 6, *, slip: float = 0.1, gamma: Array = 0.9) -> MDP:
+def chain(length: int = 6, *, slip: float = 0.1, gamma: ArrayLike = 0.9) -> MDP:
     """Action 0 pays 0.1 and ends. Action 1 moves on, and pays 1 and ends after the last state.
 
     With probability `slip`, action 1 ends the episode with nothing instead. No state is visited twice, so
     the chain has finite classes that are closed.
     """
-    length, slip = as_count("length", length), _chance("slip", slip)
+    length = as_count("length", length)
+    slip = as_scalar("slip", slip, 0, 1)
     state, kind = np.indices((length, 3)).reshape(2, -1)
-    onward, last = kind == 1, state == length - 1
+    onward = kind == 1
+    last = state == length - 1
     probability = np.array([1, 1 - slip, slip])[kind]
     reward = 0.1 * (kind == 0) + (onward & last)
-    target, done = state + (onward & ~last), ~onward | last
+    done = ~onward | last
+    target = state + ~done
     return MDP.from_outcomes(state, kind > 0, target, probability, reward, done, gamma=gamma, start=_first(length))
 
 
-def riverswim(length: int = 6, *, gamma: Array = 0.99) -> MDP:
+def riverswim(length: int = 6, *, gamma: ArrayLike = 0.99) -> MDP:
     """RiverSwim: drifting left (action 0) pays 5 at the mouth; holding on at the source pays 10,000.
 
     Swimming right (action 1) gains a state with probability 0.3 and loses one with 0.1, or 0.7 at the source.
@@ -55,12 +59,13 @@ def riverswim(length: int = 6, *, gamma: Array = 0.99) -> MDP:
     return MDP.from_outcomes(state, kind > 0, target, probability, reward, gamma=gamma, start=_first(length))
 
 
-def random_walk(length: int = 5, *, gamma: Array = 1.0) -> MDP:
+def random_walk(length: int = 5, *, gamma: ArrayLike = 1.0) -> MDP:
     """Sutton and Barto's walk: from the middle, step left or right evenly. Leaving on the right pays 1."""
     length = as_count("length", length)
     state, right = np.indices((length, 2)).reshape(2, -1)
     target = state + 2 * right - 1
-    inside, start = np.clip(target, 0, length - 1), np.arange(length) == length // 2
+    inside = np.clip(target, 0, length - 1)
+    start = np.arange(length) == length // 2
     half = np.full(len(state), 0.5)
     return MDP.from_outcomes(
         state, 0 * state, inside, half, target == length, target != inside, gamma=gamma, start=start
@@ -68,7 +73,7 @@ def random_walk(length: int = 5, *, gamma: Array = 1.0) -> MDP:
 
 
 @in_float64
-def random_sparse(key: Array, num_states: int, num_actions: int, *, branching: int = 4, gamma: Array = 0.9) -> MDP:
+def random_sparse(key: Array, num_states: int, num_actions: int, *, branching: int = 4, gamma: ArrayLike = 0.9) -> MDP:
     """Each pair pays a uniform reward in [0, 1] and has `branching` random successors. Maps over keys."""
     shape = require_table_fits((num_states, num_actions))
     state, action, spot, probability, reward = _random_outcomes(key, shape, branching)
@@ -78,14 +83,16 @@ def random_sparse(key: Array, num_states: int, num_actions: int, *, branching: i
 
 @in_float64
 def random_layered(
-    key: Array, layers: int, width: int, num_actions: int, *, branching: int = 4, gamma: Array = 0.9
+    key: Array, layers: int, width: int, num_actions: int, *, branching: int = 4, gamma: ArrayLike = 0.9
 ) -> MDP:
     """Like `random_sparse`, but episodes start in the first layer, move one layer on, and end after the last."""
-    layers, width = as_count("layers", layers), as_count("width", width)
+    layers = as_count("layers", layers)
+    width = as_count("width", width)
     shape = require_table_fits((layers * width, num_actions))
     state, action, spot, probability, reward = _random_outcomes(key, shape, branching)
     target = np.minimum(state // width + 1, layers - 1) * width + (spot * width).astype(np.int32)
-    done, start = state // width == layers - 1, (np.arange(shape[0]) < width) / width
+    done = state // width == layers - 1
+    start = (np.arange(shape[0]) < width) / width
     return MDP.from_outcomes(state, action, target, probability, reward, done, gamma=gamma, start=start, shape=shape)
 
 
@@ -103,8 +110,3 @@ def _random_outcomes(key: Array, shape: tuple[int, int], branching: int) -> tupl
 
 def _first(states: int) -> Array:
     return np.arange(states) == 0
-
-
-def _chance(name: str, value: float) -> float:
-    require(0 <= value <= 1, lambda: f"{name} is {value}; it must lie in [0, 1].")
-    return value
