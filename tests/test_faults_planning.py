@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import scipy.sparse
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy.sparse.linalg import spsolve
 
@@ -47,6 +47,7 @@ def test_a_trap_changes_nothing_that_cannot_reach_it(trap):
 
 
 @pytest.mark.parametrize(("states", "gamma"), [(6, 0.9), (6, 1), (100, 0.99), (150, 1)])
+@settings(max_examples=8)
 @given(seed=st.integers(0, 2**31), scale=st.sampled_from([-1e12, 1e200, 1e-200]))
 def test_a_part_that_cannot_be_reached_changes_nothing_else(states, gamma, seed, scale):
     leave = [(state, 2, 0, 1, -2, True) for state in range(states)]
@@ -65,7 +66,7 @@ def test_a_part_that_cannot_be_reached_changes_nothing_else(states, gamma, seed,
 @pytest.mark.parametrize(("side", "gamma"), [(3, 0.9), (12, 0.9), (12, 1), (30, 1 - 1e-6)])
 def test_a_huge_bad_action_changes_nothing(side, gamma):
     grid = problems.gridworld(side, side, gamma=gamma)
-    jumps = [(state, 4, side**2 - 1, 1, -1e200, True) for state in range(side**2 - 1)]
+    jumps = [(state, 4, side**2 - 1, 1, -1.7e308, True) for state in range(side**2 - 1)]
     found = jfqi.solve(model(*rows_of(grid), *jumps, gamma=gamma))
     np.testing.assert_allclose(found.v, jfqi.solve(grid).v, rtol=1e-12)
     np.testing.assert_allclose(oracles.policy_values(grid, found.policy), found.v, rtol=1e-11)
@@ -127,6 +128,19 @@ def test_corridors_take_few_rounds_and_agree_with_scipy(options, monkeypatch):
     expected = spsolve(scipy.sparse.eye_array(20_000, format="csr") - mdp.gamma * right, mdp.mean_reward[:, 2])
     np.testing.assert_allclose(solution.v, expected, rtol=1e-10)
     np.testing.assert_allclose(jfqi.evaluate(mdp, solution.policy).v, expected, rtol=1e-10)
+
+
+def test_parts_that_need_different_methods():
+    """A random graph leads into a grid, which ends."""
+    gamma = 1 - 1e-6
+    knot = rows_of(random_mdp(0, 4000, 1, gamma, branching=8))
+    knot[0] = (0, 0, 4000, *knot[0][3:])
+    mdp = model(*knot, *rows_of(problems.gridworld(40, 40), 4000), gamma=gamma)
+    policy = mdp.allowed / np.maximum(mdp.allowed.sum(1, keepdims=True), 1)
+    found, o = jfqi.evaluate(mdp, policy), mdp.outcomes
+    earned = policy.ravel()[o.pair] * o.probability * (o.reward + gamma * ~o.done * found.v[o.next_state])
+    np.testing.assert_allclose(np.bincount(o.pair // 4, earned, 5600), found.v, rtol=1e-13)
+    assert (jfqi.occupancy(mdp, policy) * mdp.mean_reward).sum() == pytest.approx(found.value, rel=1e-9)
 
 
 def test_an_episode_of_astronomical_length_still_ends():

@@ -18,7 +18,8 @@ from jfqi._base.precision import is_concrete, namespace
 from jfqi._base.types import Values
 
 DENSE_STATES = 64
-TINY = float(np.finfo(np.float64).tiny)
+# The rounding of numbers that have underflowed.
+TINY = 1e-320
 _KRYLOV_STEPS = 12
 
 

@@ -15,10 +15,6 @@ from jfqi._model.bellman import greedy, state_values
 from jfqi._model.chains import DENSE_STATES, invert, iterate
 from jfqi._model.steps import FAINT, Answer, Steps, has_risen, lowest, under
 
-# After this many matrix products, the host's factorisation is the better bet.
-_EVALUATION_BUDGET = np.int32(1500)
-_OPTIMUM_BUDGET = np.int32(8000)
-
 
 class _Values(NamedTuple):
     v: Values
@@ -40,6 +36,11 @@ def _values(
     return _Values(last.x, last.solved & steps.suits_device, last.budget)
 
 
+def _budget(steps: Steps) -> Scalar:
+    """The matrix products after which the host's factorisation is the better bet. Its cost is that on a grid."""
+    return np.int32(1000 + 10 * len(steps.reward) ** 0.5)
+
+
 def _answer(solved: Flag, v: Values, *rest: Array) -> Answer:
     """An answer that has failed holds zeros, since a NaN would stop `jax.debug_nans`."""
     v, *parts = (jnp.where(solved, part, jnp.zeros_like(part)) for part in (v, *rest))
@@ -49,7 +50,7 @@ def _answer(solved: Flag, v: Values, *rest: Array) -> Answer:
 @jax.jit
 def evaluation(steps: Steps, moves: Operator, policy: Array) -> Answer:
     reward = under(policy, steps.reward)
-    v, solved, *_ = _values(steps, moves, policy, reward, jnp.zeros_like(reward), 0.0, _EVALUATION_BUDGET)
+    v, solved, *_ = _values(steps, moves, policy, reward, jnp.zeros_like(reward), 0.0, _budget(steps))
     return _answer(solved, v, steps.backup(moves.apply(v), v))
 
 
@@ -76,7 +77,8 @@ class _Round(NamedTuple):
 def optimum(steps: Steps, moves: Operator) -> Answer:
     """Policy iteration. Early policies are soon replaced, so an iterative solve of their values may be rough."""
     size = len(steps.reward)
-    roughness = 0.03 * (size > DENSE_STATES)
+    budget = 4 * _budget(steps)
+    roughness = 0.1 * (size > DENSE_STATES)
 
     def improve(last: _Round) -> _Round:
         reward = under(last.policy, steps.reward)
@@ -92,13 +94,13 @@ def optimum(steps: Steps, moves: Operator) -> Answer:
             onward=onward,
             best=state_values(worth, steps.allowed),
             highest=jnp.where(rough, last.highest, jnp.maximum(values.v, last.highest)),
-            slack=roughness * gain.max() * values.budget / _OPTIMUM_BUDGET,
+            slack=roughness * gain.max() * values.budget / budget,
             again=again,
         )
 
     policy = greedy(steps.reward, steps.allowed)
     zero = jnp.zeros(size)
-    unsolved = _Values(zero, np.False_, _OPTIMUM_BUDGET, None if roughness else jnp.eye(size))
+    unsolved = _Values(zero, np.False_, budget, None if roughness else jnp.eye(size))
     slack = roughness * jnp.abs(under(policy, steps.reward)).max()
     first = _Round(policy, unsolved, jnp.zeros(steps.reward.size), zero, zero - jnp.inf, slack, np.True_)
     last = lax.while_loop(lambda last: last.again, improve, first)
@@ -125,7 +127,7 @@ def _rounding(steps: Steps, moves: Operator, last: _Round, worth: QTable) -> Val
     def state_by_state() -> Values:
         # A solution whose residual is under half of each reward is at least half of the true one.
         slack = error / steps.diagonal(last.policy, steps.odds.going) / 2
-        bound = _values(steps, moves, last.policy, error, jnp.zeros_like(v), slack, _OPTIMUM_BUDGET)
+        bound = _values(steps, moves, last.policy, error, jnp.zeros_like(v), slack, _budget(steps))
         return jnp.where(bound.solved, 2 * bound.v, ceiling)
 
     # Where all errors are of a size, one bound serves them all.

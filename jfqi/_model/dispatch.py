@@ -36,7 +36,7 @@ def plan(on_device: Planner, on_host: Planner, mdp: MDP, *tables: Array, valid: 
     if not is_concrete(steps, tables):
         steps = dataclasses.replace(steps, gamma=spoil(valid, gamma))
         return _plan_traced(on_device, on_host, steps, moves.transitions(), moves.entries()[:3], tables)
-    if steps.suits_device and not mdp.outcomes.cached("corridor", lambda: _is_corridor(mdp.outcomes)):
+    if steps.suits_device and not _is_corridor(mdp.outcomes):
         with jax.core.eval_context():
             operator, odds = moves.cached("device", lambda: resident((moves.transitions(), odds)))
             answer = jax.tree.map(np.asarray, on_device(dataclasses.replace(steps, odds=odds), operator, *tables))
@@ -49,7 +49,11 @@ def plan(on_device: Planner, on_host: Planner, mdp: MDP, *tables: Array, valid: 
 def _is_corridor(outcomes: Outcomes) -> bool:
     """Whether the model is plainly so long and thin that iterating would only waste time."""
     S, A = outcomes.shape
-    return S > 2000 and np.abs(outcomes.next_state - outcomes.pair // A).max(where=~outcomes.done, initial=0) <= 8
+
+    def longest_move() -> int:
+        return np.max(np.abs(outcomes.next_state - outcomes.pair // A), where=~outcomes.done, initial=0)
+
+    return S > 2000 and outcomes.cached("longest move", longest_move) <= 8
 
 
 @jax.jit(static_argnums=(0, 1))

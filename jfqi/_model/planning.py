@@ -9,7 +9,7 @@ from jax import lax
 
 from jfqi._base import Array, Flag, InputError, Int, Scalar, checks, record
 from jfqi._base.loops import segment_sum, spoil, take
-from jfqi._base.precision import as_array, entry_point, in_float64, is_concrete, namespace
+from jfqi._base.precision import entry_point, in_float64, is_concrete, namespace
 from jfqi._base.types import QStack, QTable, Values
 from jfqi._model import device_planner, host_planner
 from jfqi._model.bellman import Bellman, as_reported
@@ -148,8 +148,7 @@ def _require_settled(mdp: MDP, answer: Answer, gain: str) -> Flag:
 
 def _start_value(mdp: MDP, v: Values) -> Scalar:
     xp = namespace(mdp.start, v)
-    start = as_array(mdp.start, np.float64)
-    return (start * xp.where(xp.isfinite(v) | (start > 0), v, 0)).sum()
+    return (mdp.start * xp.where(xp.isfinite(v) | (mdp.start > 0), v, 0)).sum()
 
 
 def _with_derivatives(mdp: MDP, choices: Array, answer: Answer) -> tuple[QTable, Values]:

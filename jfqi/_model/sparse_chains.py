@@ -10,21 +10,22 @@ import numpy as np
 
 from jfqi._base import EPS
 from jfqi._model.chains import DENSE_STATES, TINY, invert
-from jfqi._model.graphs import rows_of
+from jfqi._model.graphs import reached_from, rows_of
 
 if TYPE_CHECKING:
     from scipy.sparse import csr_array
 
 # Takes b, and whether to transpose the system. A state that float64 cannot solve for gets NaN.
 Solver: TypeAlias = Callable[[np.ndarray, bool], np.ndarray]
-_MOST_BYPASSES = 100
+_MOST_BYPASSES = 25
 _MOST_REFINEMENTS = 40
+_LEAST_PART = 2000
 
 
-def factor(moves: csr_array, leak: np.ndarray) -> Solver:
+def factor(moves: csr_array, leak: np.ndarray, rounds: int = 64) -> Solver:
     """Eliminates states with few neighbours, many at a time and without subtracting, as `invert` does.
 
-    Corridors and trees vanish in linear time. What stays is well connected, and goes to `_Core`.
+    Corridors and trees vanish in linear time. What stays is well connected, and goes to `_by_parts`.
     """
     size = len(leak)
     if size <= DENSE_STATES:
@@ -33,8 +34,8 @@ def factor(moves: csr_array, leak: np.ndarray) -> Solver:
     source = rows_of(moves)
     moves.data[source == moves.indices] = 0
     apart = _apart(moves, source)
-    if apart.sum() < size / 16:
-        return _Core(moves, leak).solve
+    if apart.sum() < min(size / 16, 8) or not rounds:
+        return _by_parts(moves, leak)
     gone = np.flatnonzero(apart)
     kept = np.flatnonzero(~apart)
     from_gone = moves[gone]
@@ -43,7 +44,7 @@ def factor(moves: csr_array, leak: np.ndarray) -> Solver:
     out = from_gone[:, kept]
     out.data /= np.repeat(diagonal, np.diff(out.indptr))
     into = from_kept[:, gone]
-    inner = factor(from_kept[:, kept] + into @ out, leak[kept] + into @ (leak[gone] / diagonal))
+    inner = factor(from_kept[:, kept] + into @ out, leak[kept] + into @ (leak[gone] / diagonal), rounds - 1)
 
     def solve(b: np.ndarray, transposed: bool) -> np.ndarray:
         x = np.empty(size)
@@ -54,6 +55,34 @@ def factor(moves: csr_array, leak: np.ndarray) -> Solver:
             own = b[gone] / diagonal
             x[kept] = rest = inner(b[kept] + into @ own, False)
             x[gone] = own + out @ rest
+        return x
+
+    return solve
+
+
+def _by_parts(moves: csr_array, leak: np.ndarray) -> Solver:
+    """Solves a large strongly connected part by itself, since the method that suits it may not suit the rest."""
+    from scipy.sparse.csgraph import connected_components
+
+    part = connected_components(moves, connection="strong")[1]
+    largest = part == np.bincount(part).argmax()
+    if largest.all() or largest.sum() < _LEAST_PART:
+        return _Core(moves, leak).solve
+    late = reached_from(moves, largest)
+    if late.all():
+        late = ~largest
+    across = moves[~late][:, late]
+    solve_early = factor(moves[~late][:, ~late], leak[~late] + across.sum(1), 0)
+    solve_late = factor(moves[late][:, late], leak[late], 0)
+
+    def solve(b: np.ndarray, transposed: bool) -> np.ndarray:
+        x = np.empty(len(b))
+        if transposed:
+            x[~late] = solve_early(b[~late], True)
+            x[late] = solve_late(b[late] + across.T @ x[~late], True)
+        else:
+            x[late] = solve_late(b[late], False)
+            x[~late] = solve_early(b[~late] + across @ x[late], False)
         return x
 
     return solve
@@ -76,7 +105,7 @@ class _Core:
     """Krylov steps where the chain mixes, since a factorisation would fill in there; else SuperLU's factors."""
 
     def __init__(self, moves: csr_array, leak: np.ndarray) -> None:
-        from scipy.sparse import diags_array, linalg
+        from scipy.sparse import csgraph, diags_array, linalg
 
         self.moves = moves
         self.leak = leak
@@ -84,7 +113,11 @@ class _Core:
         # The slight excess keeps rounding from making the system singular. Refinement takes it out again.
         self.system = diags_array(self.diagonal * (1 + 4 * EPS) + TINY) - moves
         self.mixes = True
-        self.krylov = functools.partial(linalg.bicgstab, rtol=1e-10, maxiter=100, M=diags_array(1 / self.diagonal))
+        # Krylov steps get about as long as a factorisation would take, which the width of a banded order foretells.
+        place = np.argsort(csgraph.reverse_cuthill_mckee(moves))
+        width = np.abs(place[rows_of(moves)] - place[moves.indices]).astype(float)
+        steps = int(np.clip(len(leak) * (width**2).sum() / (1 + moves.nnz) ** 2 / 100, 50, 2000))
+        self.krylov = functools.partial(linalg.bicgstab, rtol=1e-10, maxiter=steps, M=diags_array(1 / self.diagonal))
         # Diagonal pivots keep each state's value free of the states that it cannot reach.
         system = self.system
         self.factors = functools.cache(lambda: linalg.splu(system.tocsc(), diag_pivot_thresh=0))

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jfqi._base import EPS, Array, Flag, Float, Int, record, static
-from jfqi._base.loops import segment_sum
+from jfqi._base.loops import segment_sum, take
 from jfqi._base.precision import as_array, first_true, is_concrete, namespace
 from jfqi._base.types import PairMask, QTable, Values
 from jfqi._model.bellman import as_reported, mask_barred, state_values
@@ -53,6 +53,10 @@ class Odds(NamedTuple):
 def split(outcomes: Outcomes) -> tuple[Outcomes, Odds]:
     """The moves between states, as outcomes in which staying put is marked as done; and the rest."""
     S, A = outcomes.shape
+    if not is_concrete(outcomes):
+        # A trace may have rounded the probabilities, which then miss 1 by enough to break ties.
+        total = take(outcomes.expectation(1.0).ravel(), outcomes.pair)
+        outcomes = dataclasses.replace(outcomes, probability=outcomes.probability / jnp.where(total > 0, total, 1))
     stays = outcomes.next_state == outcomes.pair // A
     kind = namespace(outcomes).where(outcomes.done, np.int32(2), stays)
     mass = segment_sum(as_array(outcomes.probability, np.float64), S * A * kind + outcomes.pair, 3 * S * A)
@@ -122,13 +126,12 @@ class Steps:
         return namespace(gain).where(gain > TIE * magnitude(best) + TINY, gain, 0)
 
     def tied(self, worth: QTable) -> PairMask:
-        """The best actions, up to the rounding of the best one's value and of the model."""
+        """The best actions, up to the rounding of their values and their rewards."""
         best = state_values(worth, self.allowed)[:, None]
-        pay = magnitude(self.reward) / self.leaving
+        unit = self.suffered + TIE
+        pay = unit * magnitude(self.reward) / self.leaving
         best_pay = mask_barred(pay, self.allowed & (worth == best), 0).max(1, keepdims=True)
-        # What a tie loses is lost at every step, so the model's rounding counts less over a long horizon.
-        model = self.suffered * (pay + best_pay + (16 * (1 - self.gamma)).clip(max=2) * magnitude(best))
-        return self.allowed & (worth >= best - (TIE * magnitude(best) + TIE * best_pay + model + TINY))
+        return self.allowed & (worth + pay >= best - best_pay - TIE * magnitude(best) - TINY)
 
     def step_error(self, policy: Array, worth: QTable, v: Values, onward_size: Values) -> Values:
         """Bounds the residual of `v`, rounding included. As a reward, its value under `policy` bounds v's error."""
