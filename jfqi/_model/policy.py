@@ -146,7 +146,8 @@ def as_policy(policy: PolicyLike) -> Policy:
     if callable(policy):
         return FunctionPolicy(policy)
     labels = labels_of(policy)
-    if isinstance(policy, Mapping) or (labels and not labels.actions and np.ndim(policy) == 1):
+    is_series = labels and not labels.actions and not isinstance(policy, np.ndarray) and np.ndim(policy) == 1
+    if isinstance(policy, Mapping) or is_series:
         # A dict, or a series with an index, gives the label of each state's action.
         chosen = dict(policy)  # type: ignore[arg-type]
         actions = Names(tuple(dict.fromkeys(chosen.values())))
