@@ -249,6 +249,17 @@ def test_gradients_match_finite_differences(name, states, x64):
     assert slope == pytest.approx((ends[0] - ends[1]) / 2e-6, rel=1e-7 if x64 else 1e-4)
 
 
+def test_an_eager_gradient_in_the_rewards_is_the_occupancy():
+    mdp = random_mdp(0, 4, 2, branching=1)
+    state, action, next_state, probability, reward, _ = map(np.array, zip(*rows_of(mdp), strict=True))
+
+    def value(reward):
+        return jfqi.solve(MDP.from_outcomes(state, action, next_state, probability, reward, gamma=0.9)).value
+
+    visits = jfqi.occupancy(mdp, jfqi.solve(mdp).policy)
+    np.testing.assert_allclose(jax.grad(value)(jnp.array(reward)), visits.ravel(), rtol=1e-6)
+
+
 def test_a_gradient_at_gamma_one_with_an_idle_state_and_an_unplayed_action():
     mdp = model((0, 0, 1, 1, 1, False), (0, 1, 1, 1, 3, False), (1, 0, 1, 1, 0, False), gamma=1)
     with jax.debug_nans(True):

@@ -32,11 +32,11 @@ def plan(on_device: Planner, on_host: Planner, mdp: MDP, *tables: Array, valid: 
     moves, odds = mdp.outcomes.cached("split", lambda: split(mdp.outcomes))
     gamma = as_array(mdp.gamma, np.float64).reshape(1, 1)
     suffered = rounding_of(moves.probability, mdp.mean_reward, mdp.gamma)
-    steps = Steps(odds, mdp.mean_reward.astype(np.float64, copy=False), mdp.allowed, gamma, suffered)
+    steps = Steps(odds, as_array(mdp.mean_reward, np.float64), as_array(mdp.allowed), gamma, suffered)
     if not is_concrete(steps, tables):
         steps = dataclasses.replace(steps, gamma=spoil(valid, gamma))
         return _plan_traced(on_device, on_host, steps, moves.transitions(), moves.entries()[:3], tables)
-    if steps.suits_device and not _is_corridor(mdp.outcomes):
+    if steps.suits_device and not _is_corridor(moves):
         with jax.core.eval_context():
             operator, odds = moves.cached("device", lambda: resident((moves.transitions(), odds)))
             answer = jax.tree.map(np.asarray, on_device(dataclasses.replace(steps, odds=odds), operator, *tables))

@@ -166,7 +166,7 @@ class _Leaps:
             better = np.where(pays, bold.policy, better)
             # A leap that is too long gains nothing.
             self.reach = min(2 * self.reach, len(v)) if (pays & ahead).any() else self.reach // 4 or len(v)
-        self.front_size = np.count_nonzero(front)
+        self.front_size = int(front.sum())
         self.behind = better != policy
         return better
 

@@ -4,6 +4,7 @@ import dataclasses
 import enum
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
@@ -53,6 +54,7 @@ class Odds(NamedTuple):
 def split(outcomes: Outcomes) -> tuple[Outcomes, Odds]:
     """The moves between states, as outcomes in which staying put is marked as done; and the rest."""
     S, A = outcomes.shape
+    outcomes = jax.tree.map(as_array, outcomes)
     if not is_concrete(outcomes):
         # A trace may have rounded the probabilities, which then miss 1 by enough to break ties.
         total = take(outcomes.expectation(1.0).ravel(), outcomes.pair)
