@@ -21,10 +21,10 @@ from jfqi._model.counts import Counts, count
 from jfqi._model.data import Dataset
 from jfqi._model.labels import Labels
 from jfqi._model.mdp import MDP
-from jfqi._model.planning import Evaluation, Solution, evaluate, solve
 from jfqi._model.sampling import rollout, sample
 from jfqi._online.control import Learned, q_learning
 from jfqi._online.prediction import ValueEstimate, monte_carlo, td0
+from jfqi._planning.planning import Evaluation, Solution, evaluate, solve
 from jfqi._replicate.replication import Replication, replicate
 from jfqi._search.closure import Closure
 from jfqi._search.function_class import FunctionClass, Member, Update

@@ -119,8 +119,8 @@ def test_fair_walks(mdp):
 )
 def test_corridors_take_few_rounds_and_agree_with_scipy(options, monkeypatch):
     solves = []
-    factor = jfqi._model.host_planner.factor
-    monkeypatch.setattr(jfqi._model.host_planner, "factor", lambda *chain: solves.append(1) or factor(*chain))
+    factor = jfqi._planning.host_planner.factor
+    monkeypatch.setattr(jfqi._planning.host_planner, "factor", lambda *chain: solves.append(1) or factor(*chain))
     mdp = corridor(20_000, **options)
     solution, o = jfqi.solve(mdp), mdp.outcomes
     assert (solution.policy == 2).all() and 0 < len(solves) < 20

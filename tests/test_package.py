@@ -13,7 +13,7 @@ from jfqi._base.checks import optional_import
 LAYERS = [
     ["_base"],
     ["_model"],
-    ["_search", "problems"],
+    ["_planning", "_search", "problems"],
     ["_exact", "_fqi", "_grid", "definitions"],
     ["_classes", "regressors"],
     ["bounds", "_online"],

@@ -15,7 +15,7 @@ from jfqi._model.bellman import greedy
 from jfqi._model.counts import Counts
 from jfqi._model.data import Dataset
 from jfqi._model.mdp import MDP, require_mdp
-from jfqi._model.planning import Evaluation, evaluate
+from jfqi._planning.planning import Evaluation, evaluate
 from jfqi._search.function_class import Stack, Update
 from jfqi._search.storage import as_class
 

@@ -10,7 +10,7 @@ from jfqi._base.types import QStack, QTable
 from jfqi._exact import ClassLike, check_closure
 from jfqi._model.bellman import Bellman, on_allowed
 from jfqi._model.mdp import MDP, require_mdp
-from jfqi._model.planning import solve
+from jfqi._planning.planning import solve
 from jfqi._search.closure import Closure
 from jfqi._search.function_class import Member, require_answer
 from jfqi._search.problem import Problem

@@ -18,8 +18,8 @@ from jfqi._io.log import read_scored
 from jfqi._io.model import start_law
 from jfqi._io.summary import Log
 from jfqi._model.counts import Counts, count
-from jfqi._model.planning import solve
 from jfqi._model.ranges import require_faithful
+from jfqi._planning.planning import solve
 from jfqi._trust.certificate import Certificate, certify
 from jfqi.regressors import KNN, Kernel, Table
 

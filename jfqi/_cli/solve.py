@@ -5,7 +5,7 @@ import argparse
 from jfqi._base.errors import quoted
 from jfqi._cli.inputs import MODEL, add_reading_options, load_model
 from jfqi._cli.policy import add_policy_options, labelled, present, require_writable
-from jfqi._model.planning import solve
+from jfqi._planning.planning import solve
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

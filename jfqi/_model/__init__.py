@@ -1,1 +1,1 @@
-"""Models and data: MDPs, logs, their counts, and exact planning."""
+"""Models and data: MDPs, logs, their counts and labels, policies, and the Bellman backup."""

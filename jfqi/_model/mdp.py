@@ -7,11 +7,11 @@ import numpy as np
 
 from jfqi._base import Array, ArrayLike, Bool, Flag, Float, InputError, checks, record, static
 from jfqi._base.checks import as_flags, as_ids, as_numbers, require, require_shape
-from jfqi._base.errors import option
 from jfqi._base.loops import pick, segment_sum
 from jfqi._base.precision import as_array, in_float64, is_concrete, namespace
 from jfqi._base.types import PairMask, QTable
 from jfqi._model.labels import Labels
+from jfqi._model.layouts import as_cubes
 from jfqi._model.outcomes import Outcomes
 from jfqi._model.toy_text import read_toy_text
 
@@ -96,24 +96,23 @@ class MDP:
         (1, 2)
         """
         xp = namespace(P, R, terminal, allowed)
-        law, rewards = _in_sas_order(P, R, layout, xp)
+        law, rewards = as_cubes(P, R, layout, xp)
         S, A = law.shape[:2]
-        if rewards.shape not in ((S, A), law.shape):
-            raise InputError(f"R has shape {np.shape(R)}, but must be [S, A] = {(S, A)} or shaped like P.")
+        by_pair = len(rewards.shape) == 2
         ends = xp.zeros(S, bool) if terminal is None else xp.asarray(as_flags("terminal", terminal))
         require_shape("terminal", ends, (S,), "[S]")
         playable = xp.ones((S, A), bool) if allowed is None else xp.asarray(as_flags("allowed", allowed))
         require_shape("allowed", playable, (S, A), "[S, A]")
-        playable = playable & ~ends[:, None] & (rewards != -np.inf if rewards.ndim == 2 else True)
+        playable = playable & ~ends[:, None] & (rewards.array != -np.inf if by_pair else True)
         valid = require(
             playable.any(1) | ends,
             lambda s: f"state {s} has no allowed action; allow one, or mark the state as terminal.",
         )
-        cell = xp.arange(S * A * S) if S * A * S <= _KEEP_ZEROS or xp is not np else _played_cells(law, playable)
+        cell = xp.arange(S * A * S) if S * A * S <= _KEEP_ZEROS or xp is not np else law.nonzero(playable)
         pair, next_state = divmod(cell, S)
         played = playable.ravel()[pair]
-        probability = xp.where(played, _at_cells(law, cell), 0).astype(np.float64)
-        reward = xp.where(played, _at_cells(rewards, pair if rewards.ndim == 2 else cell), 0)
+        probability = xp.where(played, law.at(cell), 0).astype(np.float64)
+        reward = xp.where(played, rewards.at(pair if by_pair else cell), 0)
         outcomes = Outcomes(pair, next_state, probability, reward, np.zeros(len(pair), bool), (S, A))
         return _assemble(outcomes, playable, gamma, start, valid)
 
@@ -190,72 +189,6 @@ def require_table_fits(shape: tuple[int, int]) -> tuple[int, int]:
     mend = "If the ids are labels, renumber them from 0."
     checks.require_at_most(f"{S:,} states × {A:,} actions", S * A, MAX_PAIRS, mend)
     return S, A
-
-
-class _SparseCube:
-    """One sparse `[S, S]` matrix for each action, side by side, as in an `[S, A, S]` array."""
-
-    ndim = 3
-
-    def __init__(self, name: str, matrices: Any) -> None:
-        import scipy.sparse
-
-        shapes = {np.shape(matrix) for matrix in matrices}
-        S = min(shapes)[0]
-        if shapes != {(S, S)}:
-            raise InputError(f"{name} must hold one [S, S] matrix for each action, but their shapes are {shapes}.")
-        self.shape = (S, len(matrices), S)
-        self.rows = scipy.sparse.hstack(list(map(scipy.sparse.csr_array, matrices)), "csr", np.float64)
-
-
-def _in_sas_order(P: Any, R: Any, layout: str | None, xp: Any) -> tuple[Any, Any]:
-    def is_sparse(given: Any) -> bool:
-        is_list = isinstance(given, list | tuple) or (isinstance(given, np.ndarray) and given.dtype == object)
-        return is_list and any(hasattr(matrix, "tocsr") for matrix in given)
-
-    if (is_sparse(P) or is_sparse(R)) and xp is not np:
-        raise InputError("Sparse matrices cannot be mixed with traced arrays; use MDP.from_outcomes.")
-    if is_sparse(P) and layout not in (None, "ass"):
-        raise InputError(f"layout is {layout!r}, but a list of sparse matrices must hold one for each action.")
-    law = _SparseCube("P", P) if is_sparse(P) else xp.asarray(as_numbers("P", P))
-    rewards = _SparseCube("R", R) if is_sparse(R) else xp.asarray(as_numbers("R", R, np.float64))
-    if not is_sparse(P) and _layout_of(law, rewards, layout or ("ass" if is_sparse(R) else None)) == "sas":
-        return law, rewards
-    law, rewards = (a if isinstance(a, _SparseCube) or a.ndim != 3 else a.swapaxes(0, 1) for a in (law, rewards))
-    return law, rewards
-
-
-def _at_cells(cube: Any, cell: Array) -> Array:
-    if isinstance(cube, _SparseCube):
-        return cube.rows[divmod(cell, cube.rows.shape[1])]
-    return pick(cube.ravel(), cell)
-
-
-def _played_cells(law: Any, playable: PairMask) -> np.ndarray:
-    if isinstance(law, _SparseCube):
-        return np.unique(np.ravel_multi_index(law.rows.nonzero(), law.rows.shape))
-    return np.flatnonzero((law != 0) & playable[..., None])
-
-
-def _layout_of(P: Array, R: Array, layout: str | None) -> str:
-    if layout not in (None, "sas", "ass"):
-        raise InputError(f"layout is {layout!r}; it must be 'sas' or 'ass'.")
-    axes = {"sas": 0, "ass": 1} if P.ndim == 3 and P.size else {}
-    fitting = [name for name, axis in axes.items() if P.shape[axis] == P.shape[2] and layout in (None, name)]
-    if not fitting:
-        raise InputError(f"P has shape {P.shape}, but must be [S, A, S] or [A, S, S]; layout is {layout!r}.")
-    # With S = A, each layout has the same rows of probabilities, so only a symmetry makes the choice harmless.
-    cubes = [array for array in (P, R) if array.shape == P.shape]
-    if len(fitting) == 2 and len(P) > 1 and not (is_concrete(cubes) and all(map(_is_symmetric, cubes))):
-        raise InputError(
-            f"P has shape {P.shape}, which cannot tell states from actions. "
-            f"Say {option('layout', 'sas')} for [S, A, S], or {option('layout', 'ass')} for [A, S, S]."
-        )
-    return fitting[0]
-
-
-def _is_symmetric(cube: Array) -> bool:
-    return np.array_equal(cube, cube.swapaxes(0, 1))
 
 
 def _assemble(given: Outcomes, allowed: PairMask, gamma: ArrayLike, start: ArrayLike | None, valid: Flag) -> MDP:

@@ -16,9 +16,9 @@ from jfqi._model.data import Dataset
 from jfqi._model.episodes import Episodes
 from jfqi._model.labels import Labels, labels_of
 from jfqi._model.mdp import MDP
-from jfqi._model.planning import evaluate
 from jfqi._model.ranges import as_range, range_of_returns, require_faithful, require_rewards_within
 from jfqi._online.updates import History, Updates, as_logs, learn, snapshots, spread_out, stack, unlist
+from jfqi._planning.planning import evaluate
 
 
 @record

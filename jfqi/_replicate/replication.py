@@ -22,7 +22,7 @@ from jfqi._fqi.functions import QLike, first_table
 from jfqi._model.bellman import on_allowed
 from jfqi._model.graphs import transition_matrix
 from jfqi._model.mdp import MDP, as_rho, require_mdp
-from jfqi._model.planning import solve
+from jfqi._planning.planning import solve
 from jfqi._replicate.draws import MAX_DRAWS, Multinomial, possible_rows
 from jfqi._replicate.runs import Iterate, Study, run_logs
 from jfqi._search.function_class import Stack

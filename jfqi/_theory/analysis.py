@@ -20,8 +20,8 @@ from jfqi._model.counts import Counts
 from jfqi._model.data import Dataset
 from jfqi._model.graphs import reachable_states
 from jfqi._model.mdp import MDP, require_mdp
-from jfqi._model.planning import Solution, evaluate, solve
 from jfqi._model.policy import PolicyLike
+from jfqi._planning.planning import Solution, evaluate, solve
 from jfqi._search.function_class import FunctionClass
 from jfqi._search.storage import as_class
 from jfqi._theory import uniform

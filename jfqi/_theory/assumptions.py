@@ -13,8 +13,8 @@ from jfqi._base.types import QStack, QTable, Values
 from jfqi._exact import check_closure
 from jfqi._model.bellman import Bellman, on_allowed, state_values
 from jfqi._model.mdp import MDP, as_rho
-from jfqi._model.planning import Solution
 from jfqi._model.ranges import as_range, highest_return, lowest_return
+from jfqi._planning.planning import Solution
 from jfqi._search.closure import Closure
 from jfqi._search.function_class import FunctionClass, visit_part
 from jfqi._search.problem import Norm

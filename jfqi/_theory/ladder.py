@@ -9,7 +9,7 @@ from jfqi._base.types import QStack, QTable
 from jfqi._model.bellman import greedy, on_allowed
 from jfqi._model.graphs import reachable_states, transition_matrix
 from jfqi._model.mdp import MDP
-from jfqi._model.planning import Solution
+from jfqi._planning.planning import Solution
 from jfqi._theory.coverage import Coverage
 from jfqi._theory.occupancy import occupancy
 

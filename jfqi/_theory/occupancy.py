@@ -11,8 +11,8 @@ from jfqi._base.operators import Operator
 from jfqi._base.precision import as_array, entry_point, namespace
 from jfqi._base.types import QStack, QTable, Values
 from jfqi._model.mdp import MDP, require_mdp
-from jfqi._model.planning import horizon_of, solve_chain
 from jfqi._model.policy import PolicyLike, schedule_on, shares_on
+from jfqi._planning.planning import horizon_of, solve_chain
 
 MAX_ENTRIES = 2**28
 

@@ -17,9 +17,9 @@ from jfqi._model.bellman import Bellman, all_finite, on_allowed
 from jfqi._model.counts import Counts, count, table_shape
 from jfqi._model.data import Dataset
 from jfqi._model.mdp import MDP
-from jfqi._model.planning import evaluate, solve
 from jfqi._model.policy import Policy, shares_on
 from jfqi._model.ranges import lowest_return
+from jfqi._planning.planning import evaluate, solve
 
 _LARGE = 2**18
 _LONGEST_CYCLE = 64

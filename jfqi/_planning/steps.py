@@ -13,8 +13,8 @@ from jfqi._base.loops import segment_sum, take
 from jfqi._base.precision import as_array, first_true, is_concrete, namespace
 from jfqi._base.types import PairMask, QTable, Values
 from jfqi._model.bellman import as_reported, mask_barred, state_values
-from jfqi._model.chains import DENSE_STATES, TINY
 from jfqi._model.outcomes import Outcomes
+from jfqi._planning.chains import DENSE_STATES, TINY
 
 # Values this close, relative to their own size, are equal up to rounding.
 TIE = 32 * EPS

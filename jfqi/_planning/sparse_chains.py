@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, TypeAlias
 import numpy as np
 
 from jfqi._base import EPS
-from jfqi._model.chains import DENSE_STATES, TINY, invert
 from jfqi._model.graphs import reached_from, rows_of
+from jfqi._planning.chains import DENSE_STATES, TINY, invert
 
 if TYPE_CHECKING:
     from scipy.sparse import csr_array

@@ -12,8 +12,8 @@ from jfqi._base.operators import Operator
 from jfqi._base.precision import dot
 from jfqi._base.types import QTable, Values
 from jfqi._model.bellman import greedy, state_values
-from jfqi._model.chains import DENSE_STATES, invert, iterate
-from jfqi._model.steps import FAINT, Answer, Steps, has_risen, lowest, under
+from jfqi._planning.chains import DENSE_STATES, invert, iterate
+from jfqi._planning.steps import FAINT, Answer, Steps, has_risen, lowest, under
 
 
 class _Values(NamedTuple):

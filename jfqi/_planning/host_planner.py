@@ -13,8 +13,8 @@ from jfqi._base.types import PairMask, QTable, Values
 from jfqi._model.bellman import greedy, state_values
 from jfqi._model.graphs import reached_from, rows_of
 from jfqi._model.policy import as_shares
-from jfqi._model.sparse_chains import Solver, factor
-from jfqi._model.steps import FAINT, TIE, Answer, Steps, Verdict, has_risen, lowest, under
+from jfqi._planning.sparse_chains import Solver, factor
+from jfqi._planning.steps import FAINT, TIE, Answer, Steps, Verdict, has_risen, lowest, under
 
 if TYPE_CHECKING:
     from scipy.sparse import csr_array

@@ -11,12 +11,12 @@ from jfqi._base import Array, Flag, InputError, Int, Scalar, checks, record
 from jfqi._base.loops import segment_sum, spoil, take
 from jfqi._base.precision import entry_point, in_float64, is_concrete, namespace
 from jfqi._base.types import QStack, QTable, Values
-from jfqi._model import device_planner, host_planner
 from jfqi._model.bellman import Bellman, as_reported
-from jfqi._model.dispatch import plan
 from jfqi._model.mdp import MDP, require_mdp
 from jfqi._model.policy import PolicyLike, as_shares, choices_on, is_bare_table, schedule_on
-from jfqi._model.steps import Answer, Verdict, under
+from jfqi._planning import device_planner, host_planner
+from jfqi._planning.dispatch import plan
+from jfqi._planning.steps import Answer, Verdict, under
 
 
 @record

@@ -15,11 +15,11 @@ from jfqi._base.loops import spoil
 from jfqi._base.operators import Operator
 from jfqi._base.packing import Entries, resident
 from jfqi._base.precision import as_array, is_concrete, rounding_of
-from jfqi._model.chains import DENSE_STATES
 from jfqi._model.graphs import as_matrix
 from jfqi._model.mdp import MDP
 from jfqi._model.outcomes import Outcomes
-from jfqi._model.steps import Answer, Steps, Verdict, split
+from jfqi._planning.chains import DENSE_STATES
+from jfqi._planning.steps import Answer, Steps, Verdict, split
 
 Planner: TypeAlias = Callable[..., Answer]
 
