@@ -27,7 +27,7 @@ def advice(call, *args, **options):
     """The options that an error offers, with their values, in order."""
     with pytest.raises(jfqi.InputError) as error:
         call(*args, **options)
-    found = re.findall(r" (\w+)=('[^']*'|\[[^]]*]|True)", str(error.value))
+    found = re.findall(r" (\w+)=('[^']*'|\[[^]]*]|\{[^}]*}|True)", str(error.value))
     return [{name: ast.literal_eval(value)} for name, value in found]
 
 
@@ -170,7 +170,7 @@ def test_the_likelier_meaning_of_flags_is_offered_first(shuffle, inverted):
 
 
 def test_endings_in_words_and_in_a_model(read, tmp_path):
-    assert advice(read, "s,a,r,sp,status / a,x,1,b,on / b,x,1,a,over")[0] == {"done": "status"}
+    assert advice(read, "s,a,r,sp,status / a,x,1,b,on / b,x,1,a,over")[0] == {"done": {"status": ["over"]}}
     path = saved(tmp_path / "model.csv", "s,a,sp,p,r,alive\na,x,b,1,1,1\nb,x,a,1,1,0\n")
     assert {"continues": "alive"} in advice(jfqi.read_mdp, path, gamma=0.5)
     assert jfqi.solve(jfqi.read_mdp(path, gamma=0.5, continues="alive")).v.tolist() == [1.5, 1]
@@ -393,7 +393,7 @@ def test_the_command_line_gives_the_right_value(tmp_path, capsys, command, text,
 def test_the_command_line_advises_in_flags_and_leaves_the_users_text_alone(tmp_path, capsys):
     path = saved(tmp_path / "in.csv", "my id,session,s,a,r\nA,1,a,x,0\nA,1,b,x,1\nB,1,c,x,0\nB,1,d,x,8\n")
     assert main(["fit", str(path), "--gamma", "0.5"]) == 1
-    assert "say --episode 'session,my id'; if it plays no part, say --ignore 'my id'." in capsys.readouterr().err
+    assert re.search("say --episode 'session,my id';.* say --ignore 'my id'.", capsys.readouterr().err)
     assert main(["fit", str(saved(path, "s,a,r,sp\n0,0,a done=1 state 0,0\n")), "--gamma", "0.5"]) == 1
     assert "found 'a done=1 state 0'" in capsys.readouterr().err
     with pytest.raises(SystemExit):

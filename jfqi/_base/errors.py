@@ -29,9 +29,17 @@ def option(name: str, value: object = None, *, placeholder: str = "NAME") -> str
     flag = "--" + name.replace("_", "-")
     if value is True:
         return flag
+    if isinstance(value, dict):
+        entries = (key if cells is True else f"{key}={_joined(cells)}" for key, cells in value.items())
+        return " ".join(f"{flag} {shlex.quote(entry)}" for entry in entries)
     if isinstance(value, list):
         value = ",".join(value)
     return f"{flag} {placeholder if value is None else shlex.quote(str(value))}"
+
+
+def _joined(cells: Iterable[object]) -> str:
+    """As a line of CSV."""
+    return ",".join(f'"{cell}"' if "," in str(cell) else str(cell) for cell in cells)
 
 
 def quoted(names: Iterable[object], most: int = 12) -> str:

@@ -1,6 +1,7 @@
 """The options that say how to read a model or a log."""
 
 import argparse
+import csv
 from collections.abc import Iterable
 from typing import Any
 
@@ -25,7 +26,11 @@ _SHARED: dict[str, dict[str, Any]] = {
     "action": _columns("the column of the action"),
     "reward": _column("the reward, or the array R"),
     "next_state": _columns("the column of the next state"),
-    "done": _column("flags that mark true endings"),
+    "done": {
+        "metavar": "NAME[=VALUES]",
+        "action": "append",
+        "help": "flags that mark true endings, or the values that do, as in status=won,lost; may be repeated",
+    },
     "continues": _column("flags that are false or 0 at true endings, such as not_done"),
     "ignore": _columns("a column to set aside"),
     "exact_labels": {
@@ -37,6 +42,7 @@ _SHARED: dict[str, dict[str, Any]] = {
 }
 MODEL: dict[str, dict[str, Any]] = _SHARED | {
     "probability": _column("the probability, or the array P"),
+    "allowed": _column("flags that are false at barred actions, or such an array"),
     "start": {"metavar": "STATE", "help": "the first state (default: any non-terminal one, uniformly)"},
     "layout": {
         "choices": ["sas", "ass", "ssa"],
@@ -61,11 +67,24 @@ def add_reading_options(parser: argparse.ArgumentParser, options: dict[str, dict
 
 
 def load_model(arguments: argparse.Namespace) -> Model:
-    return read_mdp(arguments.model, gamma=arguments.gamma, **{name: vars(arguments)[name] for name in MODEL})
+    return read_mdp(arguments.model, gamma=arguments.gamma, **_chosen(arguments, MODEL))
 
 
 def load_log(arguments: argparse.Namespace) -> Log:
-    return read_log(arguments.log, **{name: vars(arguments)[name] for name in LOG})
+    return read_log(arguments.log, **_chosen(arguments, LOG))
+
+
+def _chosen(arguments: argparse.Namespace, names: Iterable[str]) -> dict[str, Any]:
+    flags = []
+    values: dict[str, list[str]] = {}
+    for entry in arguments.done or []:
+        name, equals, cells = entry.partition("=")
+        if equals:
+            values.setdefault(name, []).extend(next(csv.reader([cells])) or [""])
+        else:
+            flags += name.split(",")
+    done = dict.fromkeys(flags, True) | values if values else flags
+    return {name: vars(arguments)[name] for name in names} | {"done": done}
 
 
 def refuse_options(arguments: argparse.Namespace, names: Iterable[str], reason: str) -> None:

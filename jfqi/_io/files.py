@@ -111,6 +111,7 @@ def read_arrays(path: Path) -> tuple[dict[str, Any], dict[str, str]]:
             with _reading(path, kind, matlab.MatReadError), path.open("rb") as file:
                 variables = loadmat(file, squeeze_me=True)
             arrays = {name: value for name, value in variables.items() if not name.startswith("__")}
+            arrays = _without_struct(arrays)
         elif kind == "npz":
             with path.open("rb") as file, np.lib.npyio.NpzFile(file, allow_pickle=False) as archive:
                 for name in archive.files:
@@ -130,6 +131,16 @@ def read_arrays(path: Path) -> tuple[dict[str, Any], dict[str, str]]:
                     else:
                         arrays[name] = np.asarray(item[()], "S" if h5py.check_string_dtype(item.dtype) else None)
     return arrays, unread
+
+
+def _without_struct(variables: dict[str, Any]) -> dict[str, Any]:
+    """The fields of a MATLAB file's one struct, or array of structs, count as its variables."""
+    structs = [name for name, value in variables.items() if np.asarray(value).dtype.names]
+    if len(structs) != 1 or not variables.keys().isdisjoint(variables[structs[0]].dtype.names):
+        return variables
+    struct = variables.pop(structs[0])
+    fields = {name: struct[name].tolist() for name in struct.dtype.names}
+    return variables | fields
 
 
 def _refuse_episode_archives(path: Path, names: set[str]) -> None:

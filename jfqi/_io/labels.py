@@ -162,6 +162,9 @@ def is_continuous(sheet: Sheet, name: str) -> bool:
     """Whether a column holds fractions that seldom repeat, and so measures rather than names."""
     cells = sheet.scalars(name).drop_nulls()
     cells = cells.gather_every(len(cells) // SAMPLE + 1).cast(pl.String).str.strip_chars()
+    if sheet.frame[name].dtype == pl.Enum or cells.str.contains(r"^\(.*\]$|^\[.*\)$").any():
+        # Ordered categories and half-open intervals are bins.
+        return False
     numeric = cells.str.contains(r"^[\[(]?[-+\d\s.,eE]*[\])]?$|^(NaN|NA|nan)$").all()
     if not numeric or 2 * cells.n_unique() <= len(cells):
         return False

@@ -16,7 +16,7 @@ from jfqi._io.names import CLOCKS, USUAL, ColumnNames, Parts, name_both, plain
 from jfqi._io.order import in_time_order
 from jfqi._io.sheet import RowNumbers, Sheet
 from jfqi._io.summary import Log, Summary
-from jfqi._io.suspects import refuse_weights, require_nothing_overlooked
+from jfqi._io.suspects import require_nothing_overlooked
 from jfqi._model.labels import Labels
 from jfqi._model.mdp import require_table_fits
 
@@ -30,8 +30,9 @@ class LogOptions(TypedDict, total=False):
     """The keyword options of `read_log` and the `from_` functions. Those up to `ignore` name columns.
 
     Attributes:
-        done: Flags that are true at an ending.
-        continues: In place of `done`, flags that are false or 0 at an ending.
+        done: One or more columns of flags that are true at an ending. Or, for each column, the values that mark
+            one, with True for flags: `{"status": ["closed"], "died": True}`.
+        continues: Flags that are false or 0 at an ending.
         truncated: Flags that are true where a time limit cut an episode.
         episode: One or more columns that together tell episodes apart.
         step: One or more that give the time, the coarsest first.
@@ -48,7 +49,7 @@ class LogOptions(TypedDict, total=False):
     action: ColumnNames
     reward: str | None
     next_state: ColumnNames
-    done: str | None
+    done: ColumnNames
     continues: str | None
     truncated: str | None
     episode: ColumnNames
@@ -100,9 +101,7 @@ def log_of(sheet: Sheet, options: LogOptions) -> Log:
     require_label(sheet, ~sheet.mask(moves.action) | (action >= 0), parts["action"][0], "each step needs an action")
     sheet.require(~sheet.mask(moves.reward) | np.isfinite(reward), parts["reward"][0], "it must be a finite number")
     visited = read_visited(sheet, parts, moves, options.get("states_are"), options.get("states"), exact)
-    require_nothing_overlooked(sheet, parts, moves, visited, episode_ends, time_limit)
-    if parts.free and visited.names and not moves.alignment:
-        refuse_weights(sheet, parts, moves.state, visited, action[moves.action])
+    require_nothing_overlooked(sheet, parts, moves, visited, action, reward, episode_ends, time_limit)
     ends = settle_ends(sheet, parts, moves, visited, episode_ends, time_limit)
 
     usable = visited.has_next | ends.done

@@ -14,7 +14,8 @@ from jfqi._io.labels import encode, require_label, state_columns
 from jfqi._io.moves import Visited
 from jfqi._io.names import ColumnNames, Parts, listed, plain
 from jfqi._io.sheet import Sheet
-from jfqi._io.suspects import refuse_endings, spare_columns
+from jfqi._io.suspects.endings import ENDING_WORDS, refuse_model_flags
+from jfqi._io.suspects.spare import has_word, spare_columns
 from jfqi._model.labels import Labels, Names
 from jfqi._model.mdp import MDP, require_table_fits
 
@@ -24,6 +25,7 @@ _ARRAYS = {
     "start": ("start", "d0", "initial"),
     "terminal": ("terminal", "terminals"),
     "allowed": ("allowed",),
+    "continues": (),
 }
 
 
@@ -58,8 +60,9 @@ def read_mdp(
     next_state: ColumnNames = None,
     probability: str | None = None,
     reward: str | None = None,
-    done: str | None = None,
+    done: ColumnNames = None,
     continues: str | None = None,
+    allowed: str | None = None,
     ignore: ColumnNames = None,
     layout: str | None = None,
     exact_labels: bool = False,
@@ -80,6 +83,7 @@ def read_mdp(
             `next_state`, `done`, `continues` and `ignore`, as in `LogOptions`.
         probability: The column of the probability, or the array P.
         reward: The column of the reward, or the array R.
+        allowed: The column, or the array, of flags that are false where an action is barred.
         layout: The order of P's axes: "sas", "ass", or MATLAB's "ssa". It is needed only if S = A.
         exact_labels: Whether "a" and "A" are different labels, and NA among numbers is a label.
         encoding: Of a text file.
@@ -88,7 +92,7 @@ def read_mdp(
     path = Path(path)
     gamma = checks.as_gamma(gamma)
     named: dict[str, ColumnNames] = {"state": state, "action": action, "next_state": next_state, "reward": reward}
-    named |= {"probability": probability, "done": done, "continues": continues, "ignore": ignore}
+    named |= {"probability": probability, "done": done, "continues": continues, "allowed": allowed, "ignore": ignore}
     if format_of(path) in ARCHIVES:
         arrays, unread = read_arrays(path)
         if any(np.ndim(array) == 3 or _is_cell_of_matrices(array) for array in arrays.values()):
@@ -117,7 +121,10 @@ def _of_sheet(sheet: Sheet, parts: Parts, gamma: ArrayLike, start: object, exact
     shape = require_table_fits((len(states), len(actions)))
     pair = state * shape[1] + action
     total = np.bincount(pair, probability)[pair]
-    wrong = np.abs(total - 1) > checks.SUM_TOLERANCE
+    kept = sheet.flags(parts["allowed"]) | (not parts["allowed"])
+    if parts["allowed"]:
+        sheet.require(kept | ~np.isin(pair, pair[kept]), parts["allowed"][0], "other rows allow this action here")
+    wrong = kept & (np.abs(total - 1) > checks.SUM_TOLERANCE)
     if wrong.any():
         row = int(np.argmax(wrong))
         where = sheet.place(*np.flatnonzero(pair == pair[row])[:6])
@@ -130,12 +137,13 @@ def _of_sheet(sheet: Sheet, parts: Parts, gamma: ArrayLike, start: object, exact
         elif parts.unused and total[row] > 1:
             problem += f" Not used: column {quoted(parts.unused)}. If it tells models apart, keep one model's rows."
         raise InputError(f"{sheet.source}: {labels.pair(state[row], action[row])}: {problem}")
-    if not parts.flags_endings:
-        visited = Visited(state, next_state, ~done, states)
-        refuse_endings(parts, spare_columns(sheet, parts), np.arange(len(sheet)), np.zeros_like(done), visited)
+    rows = np.flatnonzero(kept)
+    visited = Visited(state[rows], next_state[rows], ~done[rows], states)
+    refuse_model_flags(parts, spare_columns(sheet, parts), rows, visited, pair[rows])
 
     outcomes = (state, action, np.where(next_state < 0, state, next_state), probability, reward, done)
-    mdp = MDP.from_outcomes(*outcomes, gamma=gamma, start=start_law(sheet.source, start, states), shape=shape)
+    law = start_law(sheet.source, start, states)
+    mdp = MDP.from_outcomes(*(column[rows] for column in outcomes), gamma=gamma, start=law, shape=shape)
     return _labelled(mdp, labels, (*parts.unused, *sheet.unread))
 
 
@@ -154,7 +162,9 @@ def _of_arrays(
     layout: str | None,
 ) -> Model:
     found = {}
-    chosen = {"P": "probability", "R": "reward", "terminal": "done"}
+    chosen = {"P": "probability", "R": "reward", "terminal": "done", "allowed": "allowed", "continues": "continues"}
+    if isinstance(named["done"], Mapping):
+        raise InputError(f"{path}: among arrays, done names one of flags, and takes no values.")
     for part, usual in _ARRAYS.items():
         wanted = set(map(plain, listed(named.get(chosen.get(part, "")))))
         names = [name for name in (*arrays, *unread) if plain(name) in (wanted or usual)]
@@ -167,6 +177,8 @@ def _of_arrays(
         if names:
             array = arrays.pop(names[0])
             found[part] = list(array) if _is_cell_of_matrices(array) else array
+    if "continues" in found:
+        found["terminal"] = np.logical_not(found.pop("continues")) | np.asarray(found.get("terminal", False), bool)
     if isinstance(found["P"], list):
         layout = "ass"
     elif layout is None and format_of(path) == "MATLAB" and len(set(np.shape(found["P"])[:2])) == 1:
@@ -181,10 +193,30 @@ def _of_arrays(
         mdp = MDP.from_arrays(**found, gamma=gamma, layout=layout)
     except InputError as error:
         raise InputError(f"{path}: {error}") from None
+    _refuse_spare_flags(path, arrays, listed(named["ignore"]), mdp)
     labels = Labels(Names(tuple(range(mdp.num_states))), Names(tuple(range(mdp.num_actions))))
     if (law := start_law(str(path), start, labels.states)) is not None:
         mdp = dataclasses.replace(mdp, start=checks.as_law("start", law, law.shape, "[S]")[0])
     return _labelled(mdp, labels, (*arrays, *unread))
+
+
+def _refuse_spare_flags(path: Path, arrays: dict[str, Any], ignored: list[str], mdp: MDP) -> None:
+    """Flags for each state may mark terminal ones, and flags for each pair barred actions."""
+    for name, array in arrays.items():
+        if name in ignored or np.asarray(array).dtype.kind not in "biuf":
+            continue
+        shape = np.shape(array)
+        are_flags = set(np.unique(array)) == {0, 1}
+        if are_flags and shape == (mdp.num_states,):
+            advice = f"is true at terminal states, say {option('done', name)}; if false, {option('continues', name)}"
+        elif are_flags and sorted(shape) == sorted(mdp.allowed.shape):
+            advice = f"is false at barred actions, say {option('allowed', name)}; if it marks endings, save a table"
+        elif has_word(name, ENDING_WORDS) and (are_flags or (len(shape) < 2 and np.asarray(array).dtype.kind in "iu")):
+            advice = "marks endings, save a flag for each state as 'terminal', or a table with a done column"
+        else:
+            continue
+        harmless = f"if it plays no part, say {option('ignore', [*ignored, name])}"
+        raise InputError(f"{path}: the array {name!r} is not used. If it {advice}; {harmless}.")
 
 
 def start_law(source: str, start: object, states: Names) -> Float[np.ndarray, " S"] | None:

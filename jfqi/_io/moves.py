@@ -206,6 +206,7 @@ def _ask_how_episodes_end(source: str, moves: Moves, lengths: Int[np.ndarray, " 
     if longest < len(lengths):
         advice.append(f"{option('time_limit', int(lengths.max()))}, if just the {longest:,} that long were cut")
     advice.append(f"name flags that are true at an ending with {option('done')}, or false with {option('continues')}")
+    advice.append(f"list the values that mark one, as in {option('done', {'NAME': ['VALUE']})}")
     if not moves.order.is_marked:
         advice.append(f"name a column of episodes with {option('episode')}")
     raise InputError(f"{source} does not say whether {subject} truly end or are cut short. Say {'; or '.join(advice)}.")

@@ -4,12 +4,13 @@ import dataclasses
 import functools
 import re
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Self
+from typing import Any, Self
 
 from jfqi._base import InputError
 from jfqi._base.errors import option, quoted
 
-ColumnNames = str | Sequence[str] | None
+# A mapping, which only `done` takes, also gives the values that count in each column.
+ColumnNames = str | Sequence[str] | Mapping[str, Any] | None
 
 _STATE = "state states s obs observation observations currentstate st"
 _FROM = "idstatefrom statefrom fromstate"
@@ -42,7 +43,7 @@ USUAL = {
 }
 CLOCKS = USUAL["step"][-1]
 KNOWN = frozenset(name for tiers in USUAL.values() for tier in tiers for name in tier)
-_SEVERAL = ("state", "next_state", "action", "episode", "step", "ignore")
+_SEVERAL = ("state", "next_state", "action", "done", "episode", "step", "ignore")
 _FEATURE = re.compile(
     r"\W*((state|obs|observation|feature|feat)s?[\W_]+\w.*|(state|obs|observation|feature|feat|s|x|f)s?_?\d+)"
 )
@@ -58,6 +59,10 @@ def listed(names: ColumnNames) -> list[str]:
     if names is None:
         return []
     return [names] if isinstance(names, str) else list(names)
+
+
+def _values(cells: Any) -> list[Any]:
+    return list(cells) if isinstance(cells, Iterable) and not isinstance(cells, str) else [cells]
 
 
 def known_names(named: Mapping[str, ColumnNames]) -> frozenset[str]:
@@ -87,12 +92,14 @@ class Parts:
 
     Attributes:
         named: The parts whose columns the user chose.
+        ending_values: For each done column that holds no flags, the values that mark an ending.
     """
 
     source: str
     columns: list[str]
     taken: Mapping[str, list[str]]
     named: frozenset[str]
+    ending_values: Mapping[str, list[Any]]
 
     @classmethod
     def of(cls, source: str, columns: list[str], named: Mapping[str, ColumnNames]) -> Self:
@@ -107,9 +114,17 @@ class Parts:
         for part, chosen in taken.items():
             if len(chosen) > 1 and part not in _SEVERAL:
                 raise InputError(f"{source}: {part} takes one column, not {quoted(chosen)}.")
-        if "done" in taken and "continues" in taken:
-            raise InputError(f"{source}: give {option('done')} or {option('continues')}, not both.")
-        return cls(source, columns, taken, frozenset(taken))
+        if both := set(taken.get("done", [])) & set(taken.get("continues", [])):
+            raise InputError(f"{source}: give {quoted(both)} to {option('done')} or {option('continues')}, not both.")
+        ending_values = {}
+        for part, names in named.items():
+            if isinstance(names, Mapping):
+                if part != "done":
+                    raise InputError(f"{source}: {part} takes names of columns; only done also takes their values.")
+                ending_values = {
+                    match(part, name): _values(cells) for name, cells in names.items() if cells is not True
+                }
+        return cls(source, columns, taken, frozenset(taken), ending_values)
 
     def __getitem__(self, part: str) -> list[str]:
         return self.taken.get(part, [])
@@ -131,6 +146,12 @@ class Parts:
     def adding(self, part: str, name: str) -> str:
         """The option that gives a part one more column."""
         return option(part, [*self[part], name] if self[part] else name)
+
+    def adding_ending(self, name: str, values: list[str] | None = None) -> str:
+        """The option that adds a column of flags, or some values of a column, to the endings."""
+        if not (values or self.ending_values):
+            return self.adding("done", name)
+        return option("done", {old: self.ending_values.get(old, True) for old in self["done"]} | {name: values or True})
 
     def giving(self, part: str, columns: Iterable[str]) -> Self:
         return dataclasses.replace(self, taken={**self.taken, part: list(columns)})

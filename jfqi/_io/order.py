@@ -11,11 +11,13 @@ from jfqi._base import InputError
 from jfqi._base.errors import option
 from jfqi._io.labels import encode, require_label
 from jfqi._io.lazy import pl
-from jfqi._io.names import CLOCKS, Parts, plain
+from jfqi._io.names import CLOCKS, KNOWN, Parts, plain
 from jfqi._io.sheet import RowIds, RowMask, RowNumbers, Sheet, distinct_cells
 
 _DATE = r"^\s*\d+([-/.]\d+[-/.]|:)\d|^\s*\d{4}-\d|\p{L}{3}.*\d\d"
 _YEAR_FIRST = r"^\s*\d{4}[-/]\d\d?([-/]\d|$)"
+_MONTHS = "january february march april may june july august september october november december"
+_NUMBER = r"(?:(?:^|\s)-)?\d+(?:\.\d+)?"
 _DAYS = ("%d %m %Y", "%m %d %Y", "%d %B %Y", "%B %d %Y")
 _HOURS = ("", " %H:%M", " %H:%M:%S", " %I:%M %p", " %I:%M:%S %p")
 
@@ -86,6 +88,9 @@ def _by_step(sheet: Sheet, parts: Parts, order: Order) -> Order:
         mend += f", or all that give the time with {option('step')}"
         sheet.require(~sheet.mask(rows[1:][stride == 0]), name, mend)
         gaps = np.append(False, stride > np.min(stride, where=stride > 0, initial=np.inf))
+        if plain(name) not in KNOWN and 2 * gaps.sum() > (stride > 0).sum():
+            # Mostly uneven numbers, such as days since admission, measure time and miss no steps.
+            gaps[:] = False
     is_surely_time = is_date or "step" in parts.named or plain(name) == "timestamp" or (stride == 1)[stride > 0].all()
     if goes_back and not is_surely_time:
         raise InputError(
@@ -113,8 +118,15 @@ def _time_column(sheet: Sheet, parts: Parts, name: str) -> pl.Series:
     column = sheet.frame[name]
     if column.dtype.is_temporal():
         return column
-    if column.dtype in (pl.Categorical, pl.Enum):
+    if column.dtype == pl.Categorical:
         column = column.cast(pl.String)
+    if column.dtype == pl.Enum:
+        return _as_order(column.to_physical())
+    if column.dtype == pl.String and column.head(1).str.contains(r"\p{L}").any():
+        if months := read_months(column):
+            return _as_order(months[0])
+        if numbers := read_numbered(column):
+            return numbers[0]
     if column.dtype != pl.String or not column.str.contains(_DATE).any():
         time = sheet.numbers(name)
         sheet.require(~np.isinf(time), name, "it must be a finite number")
@@ -128,6 +140,26 @@ def _time_column(sheet: Sheet, parts: Parts, name: str) -> pl.Series:
     agree = readings[0].eq_missing(readings[-1]).to_numpy()
     sheet.require(agree[index], name, f"the day may come first, or the month, so {mend}")
     return readings[0].gather(index)
+
+
+def _as_order(ranks: pl.Series) -> pl.Series:
+    """Like dates, ranks give an order but count no steps."""
+    return ranks.cast(pl.Int64).cast(pl.Duration)
+
+
+def read_months(cells: pl.Series) -> list[pl.Series]:
+    """The cells as numbers of months, if they all name one."""
+    numbers = {name: number for number, month in enumerate(_MONTHS.split()) for name in (month, month[:3])}
+    months = cells.str.strip_chars().str.to_lowercase().replace_strict(numbers, default=None)
+    return [months] if months.null_count() == cells.null_count() < len(cells) else []
+
+
+def read_numbered(cells: pl.Series) -> list[pl.Series]:
+    """The numbers in cells such as "week 2", if the words around them are always the same."""
+    numbers = cells.str.extract(_NUMBER, 0).str.strip_chars().cast(pl.Float64)
+    words = cells.str.replace(_NUMBER, "").str.replace_all(r"\s|s\b", "").drop_nulls().unique()
+    is_numbered = len(words) == 1 and words.str.contains(r"^\D*\p{L}\D*$").all()
+    return [numbers] if is_numbered and numbers.null_count() == cells.null_count() else []
 
 
 def read_dates(cells: pl.Series) -> list[pl.Series]:

@@ -1,5 +1,6 @@
 """Logs from data frames, and from the datasets of other libraries. None of those libraries is imported."""
 
+import contextlib
 import datetime
 from collections.abc import Iterable, Mapping
 from typing import Any, Unpack, cast
@@ -18,34 +19,50 @@ _PLAIN = str | int | float | bytes | datetime.date | datetime.time | datetime.ti
 def from_frame(frame: Any, **options: Unpack[LogOptions]) -> Log:
     """A log from a Polars or pandas data frame, an Arrow table, or a mapping from names to columns.
 
-    It takes the options of `read_log`. A pandas index that has names counts among the columns.
+    It takes the options of `read_log`. A pandas index that has names or holds times counts among the columns.
 
     >>> log = from_frame({"s": ["low", "high"], "a": ["wait", "sell"], "r": [0, 5], "sp": ["high", "sold"]})
     >>> log.states, log.actions, log.done.tolist()
     (('high', 'low', 'sold'), ('sell', 'wait'), [False, True])
     """
     if hasattr(frame, "reset_index"):
-        frame = frame.reset_index(drop=all(name is None or name in frame.columns for name in frame.index.names))
+        is_dated = frame.index.dtype.kind in "mM" or frame.index.dtype.name.startswith("period")
+        names = [name or ("index" if is_dated else None) for name in frame.index.names]
+        frame = frame.reset_index(drop=all(name is None or name in frame.columns for name in names))
         if frame.columns.has_duplicates:
             raise InputError(f"The frame has two columns named {frame.columns[frame.columns.duplicated()][0]!r}.")
         frame = {name: _without_pandas(column) for name, column in frame.items()}
     try:
         if isinstance(frame, Mapping):
-            frame = [pl.Series(str(name), _as_column(column), strict=False) for name, column in frame.items()]
+            frame = [_as_series(str(name), column) for name, column in frame.items()]
         sheet = Sheet("the frame", frame.collect() if isinstance(frame, pl.LazyFrame) else pl.DataFrame(frame))
     except (TypeError, pl.exceptions.PolarsError) as error:
         raise InputError(f"The frame is not a table of equally long columns: {error}") from None
     objects = [column for column in sheet.frame if column.dtype == pl.Object]
-    return log_of(sheet.with_columns([pl.Series(old.name, _as_column(list(old))) for old in objects]), options)
+    return log_of(sheet.with_columns([_as_series(old.name, list(old)) for old in objects]), options)
 
 
 def _without_pandas(column: Any) -> Any:
     """Polars' own conversion needs the Arrow package, and knows no periods or intervals."""
     if column.dtype.name.startswith("period"):
         column = column.dt.start_time
+    if column.dtype.name == "category" and column.cat.ordered and column.cat.categories.dtype.kind == "O":
+        levels = pl.Series(map(str, column.cat.categories), dtype=pl.String)
+        return levels.cast(pl.Enum(levels)).gather(pl.Series(column.cat.codes.to_numpy()).replace(-1, None))
     if isinstance(column.dtype, np.dtype) and column.dtype.kind != "O":
         return column.to_numpy()
     return column.astype(object).where(column.notna(), None).tolist()
+
+
+def _as_series(name: str, column: Any) -> "pl.Series":
+    if isinstance(column, pl.Series) and column.dtype == pl.Enum:
+        return column.alias(name)
+    cells = _as_column(column)
+    with contextlib.suppress(TypeError, pl.exceptions.PolarsError):
+        if (series := pl.Series(name, cells, strict=False)).dtype != pl.Object:
+            return series
+    # Cells of mixed kinds share no type but text.
+    return pl.Series(name, [None if cell is None else str(cell) for cell in cells])
 
 
 def _as_column(column: Any) -> Any:

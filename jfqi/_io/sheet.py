@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from jfqi._base import Bool, Float, InputError, Int
-from jfqi._base.errors import option
+from jfqi._base.errors import option, quoted
 from jfqi._io.lazy import pl
 from jfqi._io.names import USUAL, ColumnNames, Parts, known_names, listed, plain
 
@@ -173,15 +173,33 @@ class Sheet:
 
     def endings(self, parts: Parts, may_be_blank: RowMask | bool = False) -> RowMask:
         """The rows that `done` flags, or that `continues` does not."""
+        ends = np.zeros(len(self), bool)
+        for name in parts["done"]:
+            if name in parts.ending_values:
+                ends |= self._holding(name, parts.ending_values[name])
+            else:
+                ends |= self.flags([name], may_be_blank)
         if not parts["continues"]:
-            return self.flags(parts["done"], may_be_blank)
+            return ends
         (name,) = parts["continues"]
         cells, index = distinct_cells(self.scalars(name))
         value, blank = flag_values(cells)
         discount = np.max(value, initial=0, where=value <= 1)
         readable = np.isin(value, (0, discount))[index] | (blank[index] & may_be_blank)
         self.require(readable, name, "it must be false or 0 at an ending, and elsewhere true, 1 or one discount")
-        return (value == 0)[index]
+        return ends | (value == 0)[index]
+
+    def _holding(self, name: str, values: list[Any]) -> RowMask:
+        """The rows with one of some values, compared as numbers or flags, or else as text in any letter case."""
+        cells, index = distinct_cells(self.scalars(name))
+        text = cells.cast(pl.String).fill_null("").str.strip_chars()
+        wanted = pl.Series(["" if value is None else str(value).strip() for value in values], dtype=pl.String)
+        same = text.str.to_lowercase().to_numpy()[:, None] == wanted.str.to_lowercase().to_numpy()
+        same |= flag_values(cells)[0][:, None] == flag_values(wanted)[0]
+        if not (values and same.any(0).all()):
+            absent = quoted(wanted.filter(~same.any(0))) or "an empty list"
+            raise InputError(f"{self.source}: done names {absent} in column {name!r}, which holds only {quoted(text)}.")
+        return same.any(1)[index]
 
 
 def flag_values(cells: pl.Series) -> tuple[RowNumbers, RowMask]:
