@@ -24,8 +24,9 @@ ENDING_WORDS = (
 _CUT_WORDS = "censored censor censoring cut truncated timeout timed limit dropout"
 _FEW_MOVES = 12
 _FEW_LEVELS = 8
-# After an ending, the next episode may start in the same state by chance, so not every ending breaks the chain.
+# Unless episodes are marked, the next may start where the last ended, so not every ending breaks the chain.
 _BREAKS_AT_ENDINGS = 0.4
+_BREAKS_AT_KNOWN_ENDS = 0.9
 _TIMES_RARER_ELSEWHERE = 4
 _SIGNIFICANCE = 0.01
 # Flags: how much likelier a break is under one value, how linked a telling chain is, how large a minority is.
@@ -54,7 +55,7 @@ def refuse_endings(parts: Parts, columns: list[pl.Series], chain: Chain) -> None
             if (ends := _values_that_stand_alone(levels)).any():
                 otherwise = f"; if it tells episodes apart, say {parts.adding('episode', name)}"
                 _ask_about_values(parts, name, levels, ends, "now and then, and on the last row", otherwise)
-        elif not _is_counter(levels, chain) and (ends := _values_at_breaks(name, levels, chain.links, is_open)).any():
+        elif not _is_counter(levels, chain) and (ends := _values_at_breaks(name, levels, chain, is_open)).any():
             _ask_about_values(parts, name, levels, ends, "where the chain of states breaks")
 
 
@@ -134,10 +135,11 @@ def _is_fixed_by(ids: MoveIds, marks: MoveMask) -> bool:
     return not np.isin(ids[marks], ids[~marks]).any()
 
 
-def _values_at_breaks(name: str, levels: Levels, links: MoveMask, is_open: MoveMask) -> LevelMask:
+def _values_at_breaks(name: str, levels: Levels, chain: Chain, is_open: MoveMask) -> LevelMask:
     """The values at which the chain breaks, if it seldom does elsewhere and chance cannot explain that."""
     from scipy.special import chdtrc
 
+    links = chain.links
     none = np.zeros(len(levels.text), bool)
     count = np.bincount(levels.code[is_open], minlength=len(none))
     breaks = np.bincount(levels.code[is_open & ~links], minlength=len(none))
@@ -145,7 +147,7 @@ def _values_at_breaks(name: str, levels: Levels, links: MoveMask, is_open: MoveM
         return none
     usual = breaks.sum() / count.sum()
     rate = breaks / np.maximum(count, 1)
-    ends = rate > max(usual, _BREAKS_AT_ENDINGS)
+    ends = rate > max(usual, _BREAKS_AT_KNOWN_ENDS if chain.moves.order.is_marked else _BREAKS_AT_ENDINGS)
     if not ends.any():
         return none
     if _TIMES_RARER_ELSEWHERE * breaks[~ends].sum() / count[~ends].sum() > breaks[ends].sum() / count[ends].sum():
