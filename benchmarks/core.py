@@ -82,7 +82,12 @@ def operations(mdp, F, rows):
             lambda data: numpy_fqi(counted(data), F[1:], 50),
             same,
         ),
-        "evaluate": (lambda *_: jfqi.evaluate(mdp, policy).v, lambda _: scipy_evaluate(true, policy), same),
+        "evaluate": (
+            # The policy depends on an argument, or jit would find the values while tracing.
+            lambda _, data: jfqi.evaluate(mdp, policy * data.action[0]).v,
+            lambda _: scipy_evaluate(true, policy),
+            same,
+        ),
         "sample": (
             lambda *_: jfqi.sample(key, mdp, rows).reward,
             lambda _: numpy_sample(mdp, rows)[0],

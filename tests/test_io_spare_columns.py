@@ -218,3 +218,9 @@ def test_flags_among_a_models_arrays(tmp_path, flags, expected):
     np.savez(tmp_path / "m.npz", P=np.stack([onward, onward], 1), R=[[1, 2]] * 3, **flags)
     assert jfqi.solve(advised(jfqi.read_mdp, tmp_path / "m.npz", gamma=0.5)).v.tolist() == pytest.approx(expected)
     assert jfqi.solve(jfqi.read_mdp(tmp_path / "m.npz", gamma=0.5, ignore=list(flags))).value == pytest.approx(4)
+
+
+def test_old_gyms_time_limit_is_a_cut_although_done_is_set():
+    row = {"state": ["a"], "action": ["x"], "reward": [1], "next_state": ["a"]}
+    assert not jfqi.from_frame(row | {"done": [True], "TimeLimit.truncated": [True]}).done[0]
+    assert jfqi.from_frame(row | {"terminated": [True], "TimeLimit.truncated": [True]}).done[0]

@@ -27,11 +27,11 @@ MAX_GAIN_COST = 2**42
 _CHEAP = 2**28
 _LONGEST_CYCLE = 64
 
-Model = TypeVar("Model")
+Weights = TypeVar("Weights")
 Function: TypeAlias = Callable[[Array], Array]
 
 
-class Solver(ABC, Generic[Model]):
+class Solver(ABC, Generic[Weights]):
     """A regression that is set up on the states and actions of one log. Only its targets change.
 
     Attributes:
@@ -44,15 +44,15 @@ class Solver(ABC, Generic[Model]):
     is_local: ClassVar[bool] = False
 
     @abstractmethod
-    def first(self) -> Model:
+    def first(self) -> Weights:
         """The model from which the first fit starts."""
 
     @abstractmethod
-    def fit(self, model: Model, targets: Float[Array, " n"]) -> tuple[Model, Float[Array, "n A"]]:
+    def fit(self, model: Weights, targets: Float[Array, " n"]) -> tuple[Weights, Float[Array, "n A"]]:
         """The next model, and its values at the next states."""
 
     @abstractmethod
-    def function(self, model: Model) -> Function:
+    def function(self, model: Weights) -> Function:
         """The model as a function from m states, or from what the fitter's encoder makes of them, to `[m, A]`."""
 
     def for_loop(self, backup: "RowBackup") -> Self:

@@ -8,7 +8,7 @@ import numpy as np
 from jfqi._base import Bool, InputError, Int
 from jfqi._base.errors import option
 from jfqi._io.labels import are_features, encode, read_features, require_label, state_columns
-from jfqi._io.names import Parts
+from jfqi._io.names import Parts, plain
 from jfqi._io.order import Order
 from jfqi._io.sheet import RowMask, RowNumbers, Sheet
 from jfqi._model.labels import Names
@@ -89,6 +89,9 @@ def read_moves(
     excused = idle & (not parts["next_state"])
     done = sheet.endings(parts, excused)[rows]
     cut = sheet.flags(parts["truncated"], excused)[rows]
+    if [plain(name) for name in (*parts["done"], *parts["truncated"])] == ["done", "timelimittruncated"]:
+        # Gym sets `done` at its time limit too, and this flag only if the episode did not end by itself.
+        done = done & ~cut
     stops = done | cut | sheet.flags(parts["last"], excused)[rows]
     if parts["next_state"]:
         if alignment:

@@ -126,7 +126,17 @@ def table_shape(data: Dataset | Counts) -> tuple[int, int]:
 
 
 def check_rows(data: Dataset, shape: tuple[int, int]) -> tuple[PairMask, Flag]:
-    """Checks that a log of ids fits (S, A). Returns the allowed pairs, and whether traced rows fit."""
+    """Checks that a log of ids fits (S, A) and plays no barred pair. Returns the allowed pairs, and whether it does."""
+    allowed, valid = check_ids(data, shape)
+    if not (is_concrete(allowed) and allowed.all()):
+        valid &= checks.require(
+            namespace(data).asarray(allowed)[data.state, data.action],
+            lambda row: f"row {row} plays a barred pair: {data.labels.pair(data.state[row], data.action[row])}.",
+        )
+    return allowed, valid
+
+
+def check_ids(data: Dataset, shape: tuple[int, int]) -> tuple[PairMask, Flag]:
     _require_state_ids(data)
     valid = checks.require_ids("state", data.state, shape[0])
     valid &= checks.require_ids("action", data.action, shape[1])
@@ -135,11 +145,6 @@ def check_rows(data: Dataset, shape: tuple[int, int]) -> tuple[PairMask, Flag]:
     if data.allowed is None:
         return np.ones(shape, bool), valid
     checks.require_shape("The log's table of allowed pairs", data.allowed, shape, "[S, A]")
-    if not (is_concrete(data.allowed) and data.allowed.all()):
-        valid &= checks.require(
-            namespace(data).asarray(data.allowed)[data.state, data.action],
-            lambda row: f"row {row} plays a barred pair: {data.labels.pair(data.state[row], data.action[row])}.",
-        )
     return data.allowed, valid
 
 

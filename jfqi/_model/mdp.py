@@ -168,8 +168,8 @@ class MDP:
         pair = source * A + act
         order = namespace(pair).argsort(pair, stable=True)
         allowed = segment_sum(np.ones(size), pair, S * A).reshape(S, A) > 0
-        entries = (pick(column, order) for column in (pair, target, *rest))
-        return _assemble(Outcomes(*entries, shape=(S, A)), allowed, gamma, start, valid)  # type: ignore[misc]
+        pair, target, chance, pay, ends = (pick(column, order) for column in (pair, target, *rest))
+        return _assemble(Outcomes(pair, target, chance, pay, ends, (S, A)), allowed, gamma, start, valid)
 
     @classmethod
     def from_gymnasium(cls, env: Any, *, gamma: ArrayLike) -> "MDP":

@@ -146,7 +146,7 @@ def as_policy(policy: PolicyLike) -> Policy:
     if callable(policy):
         return FunctionPolicy(policy)
     labels = labels_of(policy)
-    is_series = labels and not labels.actions and not isinstance(policy, np.ndarray) and np.ndim(policy) == 1
+    is_series = labels and not labels.actions and not isinstance(policy, np.ndarray) and np.asarray(policy).ndim == 1
     if isinstance(policy, Mapping) or is_series:
         # A dict, or a series with an index, gives the label of each state's action.
         chosen = dict(policy)  # type: ignore[arg-type]

@@ -18,7 +18,7 @@ from jfqi._base.packing import resident
 from jfqi._base.precision import is_concrete
 from jfqi._base.types import QTable
 from jfqi._model.bellman import Bellman
-from jfqi._model.counts import Counts, check_rows
+from jfqi._model.counts import Counts, check_ids
 from jfqi._model.data import Dataset
 
 LONG_LOG = 2**16
@@ -65,7 +65,7 @@ def tally(
     S, A = shape
     if not (isinstance(data, Dataset) and is_concrete(data) and LONG_LOG <= len(data) < S * S * A / 4):
         return None
-    allowed, _ = check_rows(data, shape)
+    allowed, _ = check_ids(data, shape)
     shift = S.bit_length()
     dtype = np.dtype(np.uint32 if (S * A) << shift < 2**32 else np.uint64)
     pair = np.asarray(data.state) * A + np.asarray(data.action)
@@ -79,6 +79,9 @@ def tally(
     edges = np.searchsorted(keys, first)
     starts = np.searchsorted(keys, first[:-1] + 1)
     visits = np.diff(bounds[edges])
+    if visits[~np.ravel(allowed)].any():
+        # The usual way names the row.
+        return None
     divisor = np.maximum(visits, 1).astype(np.float64)
     mean_reward = np.bincount(pair, data.reward, S * A) / divisor
     counts = np.diff(bounds)
