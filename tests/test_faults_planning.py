@@ -295,3 +295,10 @@ def test_results_and_messages_use_labels():
         jfqi.occupancy(mdp.with_gamma(1), [1, 0])
     with pytest.raises(jfqi.InputError, match=r"from state (home|shop) a loop"):
         jfqi.solve(mdp.with_gamma(1))
+
+
+@pytest.mark.parametrize(("win", "chance", "loss"), [(9, 0.1, -1), (3, 0.4, -2), (-3, 0.4, 2)])
+def test_a_bet_is_fair_with_float32_probabilities_too(win, chance, loss):
+    probability = np.float32([1, chance, 1 - chance])
+    mdp = jfqi.MDP.from_outcomes([0] * 3, [0, 1, 1], [0] * 3, probability, [-1, win, loss], [1, 0, 0], gamma=1)
+    assert jfqi.solve(mdp).value == 0

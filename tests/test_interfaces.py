@@ -91,6 +91,7 @@ def test_records_print_in_a_few_lines():
         repr(jfqi.empirical_update(F[:1], F[0], jfqi.Dataset([0], [0], [F[0, 0, 0] + 2], [0], [1]), 0))
         == "Update(index=0, loss=4)"
     )
+    assert "distance=float32[50]" in repr(jfqi.definitions.check_closure(F, MDP))
     for result in (MDP, DATA, jfqi.count(DATA), jfqi.solve(MDP), jfqi.check_closure(F, MDP), jfqi.fqi(F, DATA, 0.9, 5)):
         assert len(repr(result)) < 300 and repr(result).startswith(type(result).__name__)
         assert type(result).__name__ in jfqi.__all__

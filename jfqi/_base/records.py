@@ -60,7 +60,7 @@ def _brief(value: object) -> str:
         return f"({len(value):,} items)"
     if not isinstance(value, np.ndarray | np.generic | jax.Array | float):
         return repr(value)
-    if isinstance(value, jax.core.Tracer) or np.size(value) > _MOST_SHOWN:
-        return f"{np.result_type(value)}{list(np.shape(value))}"
+    if not isinstance(value, float) and (isinstance(value, jax.core.Tracer) or value.size > _MOST_SHOWN):
+        return f"{value.dtype}{list(value.shape)}"
     text = np.array2string(np.asarray(value), separator=", ", formatter={"float_kind": "{:.6g}".format})
     return " ".join(text.split())

@@ -5,10 +5,10 @@ from typing import Any, Self
 
 import numpy as np
 
-from jfqi._base import Array, ArrayLike, Bool, Flag, Float, InputError, checks, record, static
+from jfqi._base import EPS, Array, ArrayLike, Bool, Flag, Float, InputError, checks, record, static
 from jfqi._base.checks import as_flags, as_ids, as_numbers, require, require_shape
 from jfqi._base.loops import pick, segment_sum
-from jfqi._base.precision import as_array, in_float64, is_concrete, namespace
+from jfqi._base.precision import as_array, in_float64, is_concrete, namespace, rounding_of
 from jfqi._base.types import PairMask, QTable
 from jfqi._model.labels import Labels
 from jfqi._model.layouts import as_cubes
@@ -111,7 +111,7 @@ class MDP:
         cell = xp.arange(S * A * S) if S * A * S <= _KEEP_ZEROS or xp is not np else law.nonzero(playable)
         pair, next_state = divmod(cell, S)
         played = playable.ravel()[pair]
-        probability = xp.where(played, law.at(cell), 0).astype(np.float64)
+        probability = xp.where(played, law.at(cell), 0)
         reward = xp.where(played, rewards.at(pair if by_pair else cell), 0)
         outcomes = Outcomes(pair, next_state, probability, reward, np.zeros(len(pair), bool), (S, A))
         return _assemble(outcomes, playable, gamma, start, valid)
@@ -152,7 +152,7 @@ class MDP:
         size = columns["state"].size
         if size == 0:
             raise InputError("The model is empty: it needs at least one outcome.")
-        columns["probability"] = as_numbers("probability", probability, np.float64)
+        columns["probability"] = as_numbers("probability", probability)
         columns["reward"] = as_numbers("reward", reward, np.float64)
         columns["done"] = np.zeros(size, bool) if done is None else as_flags("done", done)
         for name, column in columns.items():
@@ -220,12 +220,17 @@ def _assemble(given: Outcomes, allowed: PairMask, gamma: ArrayLike, start: Array
     acts = allowed.any(1)
     valid &= require(acts.any(), lambda: "Every state is terminal: the model has no action to take.")
     start, start_valid = checks.as_law("start", acts / acts.sum() if start is None else start, (S,), "[S]")
-    probability = given.probability / pick(xp.where(allowed, total, 1).ravel(), given.pair)
+    probability = as_array(given.probability, np.float64) / pick(xp.where(allowed, total, 1).ravel(), given.pair)
     done = given.done | ~xp.asarray(acts)[given.next_state]
     pair, next_state = (ids.astype(np.int32) for ids in (given.pair, given.next_state))
     outcomes = Outcomes(pair, next_state, probability, given.reward, done, (S, A))
     gamma = checks.as_gamma(gamma, valid & start_valid)
-    return MDP(outcomes, outcomes.expectation(given.reward), allowed, start, gamma)
+    mean_reward = outcomes.expectation(given.reward)
+    if xp is np and (rounding := rounding_of(given.probability)) > EPS:
+        # Once they are widened, nothing shows that rounded probabilities made a fair bet look unfair.
+        error = min(rounding, checks.SUM_TOLERANCE) * outcomes.expectation(np.abs(given.reward))
+        mean_reward = np.where(np.abs(mean_reward) <= error, 0, mean_reward)
+    return MDP(outcomes, mean_reward, allowed, start, gamma)
 
 
 def as_rho(mdp: MDP, rho: ArrayLike | None) -> tuple[QTable, Flag]:
