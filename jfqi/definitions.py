@@ -1,7 +1,7 @@
 """Fitted Q-Iteration on a finite class, as the mathematics reads.
 
-These are plain jitted functions with the arguments of their namesakes in `jfqi`, which are tested against them.
-They compute in JAX's current precision, check only shapes, ignore labels, and take time N × n for each target.
+These are plain jitted functions with the positional arguments of their namesakes in `jfqi`, which are tested against
+them. They compute in JAX's current precision, check only shapes, ignore labels, and take time N × n for each target.
 The losses and the inherent Bellman error are differentiable. To change the algorithm, copy this file.
 """
 
@@ -75,13 +75,14 @@ class Iterates(NamedTuple):
 
 
 @partial(jax.jit, static_argnames="iterations")
-def fqi(F: Array, data: Dataset | Counts, gamma: Array, iterations: int, init: Array | None = None) -> Iterates:
-    """f_k = φ(f_{k−1}), from f₀ = `init`, or else the zero function."""
+def fqi(F: Array, data: Dataset | Counts | MDP, gamma: Array, iterations: int, init: Array | None = None) -> Iterates:
+    """f_k = φ(f_{k−1}), from f₀ = `init`, or else the zero function. A model stands for unlimited data."""
+    log = Counts.unlimited(data) if isinstance(data, MDP) else data
     members = jnp.asarray(F, float)
     first = jnp.zeros_like(members[0]) if init is None else jnp.asarray(init, float)
 
     def step(f: jax.Array, _: None) -> tuple[jax.Array, jax.Array]:
-        index = empirical_loss(members, f, data, gamma).argmin()
+        index = empirical_loss(members, f, log, gamma).argmin()
         return members[index], index
 
     last, path = lax.scan(step, first, length=iterations)

@@ -102,6 +102,7 @@ def test_worked_instances():
     mdp, F = trap()
     assert definitions.check_closure(F, mdp).error == pytest.approx(0.405)
     mdp, F = cyc()
+    assert definitions.fqi(F, mdp, 0.5, 3).path.tolist() == [1, 2, 1]
     assert definitions.fqi(F, jfqi.sample(jax.random.key(0), mdp, 4000), 0.5, 4).path.tolist() == [1, 2, 1, 2]
 
 

@@ -14,6 +14,7 @@ from jfqi._model.counts import Counts, count
 from jfqi._model.data import Dataset
 from jfqi._model.episodes import Episodes, declared_ranges
 from jfqi._model.ranges import with_ending
+from jfqi._search.storage import as_class
 from jfqi._trust import bvft
 from jfqi._trust.finite_class import Candidates, candidates
 
@@ -97,7 +98,7 @@ def select(
         np.maximum(found.F.max((1, 2)), -found.F.min((1, 2))) < _LARGEST,
         lambda index: f"Candidate {index} is too large to square in float64. If its training diverged, leave it out.",
     )
-    counts = count(found.data, (found.F.shape[1], 1))
+    counts = count(found.data, as_class(found.F).table_shape)
     refuted = None
     if reward_range is not None:
         rewards, span = declared_ranges(data, Episodes.if_any(data), gamma, reward_range, value_range)
