@@ -212,6 +212,17 @@ def test_exported_scripted_and_frozen_modules(dtype):
         jfqi.candidates([torch.export.export(net.train(), example)], feature_log(0))
 
 
+def test_modules_that_cannot_give_values_are_refused_by_name():
+    torch = pytest.importorskip("torch")
+    with warnings.catch_warnings(action="ignore"):
+        normalising = torch.nn.Sequential(torch.nn.Linear(2, 3), torch.nn.BatchNorm1d(3))
+        exported = torch.export.export(normalising, (torch.randn(8, 2),))
+    causes = {"before you export": exported, "returns a tuple": torch.nn.GRU(2, 3), "fails on": torch.nn.Linear(5, 3)}
+    for cause, module in causes.items():
+        with warnings.catch_warnings(action="ignore"), pytest.raises(InputError, match=f"Candidate 0.*{cause}"):
+            jfqi.candidates([module], feature_log(0))
+
+
 @pytest.mark.filterwarnings("ignore")
 def test_d3rlpy_algorithms():
     algos = pytest.importorskip("d3rlpy").algos

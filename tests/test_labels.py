@@ -256,3 +256,35 @@ def test_parts_keep_every_bar_and_must_list_their_labels():
     assert jfqi.count(parts, (2, 2)).allowed.tolist() == [[True, False], [True, True]]
     with pytest.raises(jfqi.InputError, match=r"has 5 states .* states=\["):
         jfqi.count([jfqi.from_frame(frame_of(DATA))], (6, 3))
+
+
+def test_the_default_index_of_pandas_holds_labels_not_positions():
+    rows = {"s": [1, 2, 1, 2], "a": ["l", "l", "r", "r"], "r": [0, 0, 1, 5], "sp": [3, 3, 3, 3], "done": [True] * 4}
+    log = jfqi.from_frame({name: 500 * cells for name, cells in rows.items()})
+    policy = {0: "l", 1: "r", 2: "l", 3: "l"}
+    assert jfqi.fqi(Table(), log, 0.5, 3, policy=pd.Series([*policy.values()])).values(labels=[1, 2]).tolist() == [1, 0]
+    by_series, by_dict = (
+        jfqi.certify(log, 0.5, start=start, reward_range=(0, 5)) for start in (pd.Series([0.0, 1.0]), {1: 1.0})
+    )
+    assert by_series.lower == by_dict.lower == pytest.approx(by_dict.v_lower[0])
+    assert by_dict.v_lower[0] != by_dict.v_lower[1]
+
+
+def test_a_norm_matches_values_to_weights():
+    one, other = (jfqi.from_frame(frame_of(DATA), states=order) for order in (WORDS, WORDS[::-1]))
+    q = jfqi.fqi(Table(), one, 0.8, 5).q
+    rho = jfqi.count(other).rho
+    plain = np.asarray(jfqi.count(one).rho)
+    assert jfqi.weighted_norm(q, rho) == pytest.approx(np.sqrt((plain * q**2).sum()))
+    by_state = jfqi.weighted_norm(pd.Series(q[:, 0], WORDS), pd.Series(plain[:, 0], WORDS)[::-1], 1)
+    assert by_state == pytest.approx(plain[:, 0] @ abs(q[:, 0]))
+
+
+def test_a_list_of_labelled_tables_is_a_class_in_the_models_order(tmp_path):
+    model = model_file(tmp_path)
+    logs = [jfqi.from_frame(frame_of(DATA), states=order) for order in (model.states, WORDS[::-1])]
+    classes = [[jfqi.fqi(Table(), log, 0.8, steps).q for steps in (1, 50)] for log in logs]
+    key = jax.random.key(0)
+    losses = [jfqi.replicate(key, model, F, 200, iterations=3, repeats=4).error for F in classes]
+    np.testing.assert_allclose(*losses, atol=1e-9)
+    np.testing.assert_allclose(*(jfqi.analyze(model, F, logs[0], iterations=3).value for F in classes), atol=1e-9)

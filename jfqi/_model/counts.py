@@ -41,7 +41,7 @@ class Counts:
     def unlimited(cls, mdp: MDP) -> "Counts":
         """A model, as unlimited data spread evenly over its pairs."""
         require_mdp(mdp)
-        return cls(mdp.outcomes, mdp.allowed.astype(np.float64), mdp.allowed, 0 * mdp.gamma, labels=mdp.labels)
+        return cls(mdp.outcomes, mdp.allowed.astype(float), mdp.allowed, 0 * mdp.gamma, labels=mdp.labels)
 
     @property
     def rho(self) -> QTable:

@@ -156,7 +156,7 @@ class Labels:
 
 
 def mend_labels(kind: str) -> str:
-    return f"To give two logs, or a log and a model, the same {kind}, read each with {kind}=[…], a list of them all."
+    return f"Read each log with {kind}=[…], a list of them all; beside a model, that is {kind}=model.{kind}."
 
 
 class LabelledArray(np.ndarray):
@@ -201,11 +201,11 @@ def labels_of(table: Any) -> Labels | None:
     if not type(table).__module__.startswith("pandas"):
         return note_on(table)
     axes = [_names_of(axis) for axis in getattr(table, "axes", ())]
-    return Labels(*axes) if any(axes) else None  # type: ignore[arg-type]
+    return Labels(*axes) if axes else None  # type: ignore[arg-type]
 
 
 def _names_of(axis: Any) -> Names:
-    """Beside bare ids, numbers are those ids, and words go by their order. pandas' default axis has no labels."""
+    """Beside bare ids, numbers are those ids, and words go by their order. pandas' default axis holds ids."""
     if type(axis).__name__ == "RangeIndex" and (axis.start, axis.step) == (0, 1):
         return Names()
     return Names(tuple(axis), given=axis.dtype.kind not in "iuf")

@@ -148,7 +148,7 @@ def as_policy(policy: PolicyLike) -> Policy:
     labels = labels_of(policy)
     is_series = labels and not labels.actions and not isinstance(policy, np.ndarray) and np.asarray(policy).ndim == 1
     if isinstance(policy, Mapping) or is_series:
-        # A dict, or a series with an index, gives the label of each state's action.
+        # A dict, or a series, gives the label of each state's action.
         chosen = dict(policy)  # type: ignore[arg-type]
         actions = Names(tuple(dict.fromkeys(chosen.values())))
         return TablePolicy(actions.find(chosen.values()), Labels(Names(tuple(chosen)), actions))

@@ -116,7 +116,7 @@ def replicate(
     if mesh is not None and not (isinstance(mesh, Mesh) and not mesh.is_multi_process):
         raise InputError(f"mesh must be a jax.sharding.Mesh of this process's devices; got {mesh!r}.")
     law = as_rho(mdp, rho)[0]
-    stack = as_class(F, mdp.shape).listed()
+    stack = as_class(F, mdp.shape, labels=mdp.labels).listed()
     checks.require_at_most("The number of entries in F", len(stack) * law.size, MAX_CLASS_ENTRIES)
     first = first_table(init, mdp.allowed, mdp.labels)
     known = measure(mdp, stack, first, law, reward_range_of(mdp))

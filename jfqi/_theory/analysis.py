@@ -165,7 +165,7 @@ def analyze(
     """
     require_mdp(mdp)
     checks.require_concrete("The analysis branches on its values", mdp, F, data, rho, init, behaviour)
-    F = as_class(F, mdp.shape)
+    F = as_class(F, mdp.shape, labels=mdp.labels)
     delta = checks.as_delta(delta)
     iterations = checks.as_count("iterations", iterations)
     checks.require_at_most("iterations", iterations, MAX_ITERATIONS)

@@ -10,6 +10,7 @@ from jfqi._base.loops import spoil
 from jfqi._base.operators import Operator
 from jfqi._base.precision import as_array, entry_point, namespace
 from jfqi._base.types import QStack, QTable, Values
+from jfqi._model.labels import Labels, labels_of
 from jfqi._model.mdp import MDP, require_mdp
 from jfqi._model.policy import PolicyLike, schedule_on, shares_on
 from jfqi._planning.planning import horizon_of, solve_chain
@@ -80,7 +81,7 @@ def weighted_norm(values: ArrayLike, weights: ArrayLike, p: float = 2) -> Array:
     >>> float(weighted_norm([3.0, -4.0, 9.0], [1.0, 1.0, 0.0]))
     5.0
     """
-    values = checks.as_numbers("values", values, np.float64)
+    values = checks.as_numbers("values", _arranged_like(weights, values), np.float64)
     weights = checks.as_numbers("weights", weights, np.float64)
     if not p >= 1:
         raise InputError(f"p is {p}; a norm needs p ≥ 1.")
@@ -96,3 +97,16 @@ def weighted_norm(values: ArrayLike, weights: ArrayLike, p: float = 2) -> Array:
     unit = xp.where((largest > 0) & (largest < np.inf), largest, 1)
     norm = largest if p == np.inf else unit * (weights * (sizes / unit) ** p).sum(axes, keepdims=True) ** (1 / p)
     return xp.where(valid & ~xp.isnan(sizes).any(axes), norm.squeeze(axes), np.nan)[()]
+
+
+def _arranged_like(weights: ArrayLike, values: ArrayLike) -> ArrayLike:
+    """`values` in the order of `weights`, where both have labels."""
+    target = labels_of(weights)
+    own = labels_of(values)
+    if target is None or own is None or own == target:
+        return values
+    needed = checks.as_numbers("weights", weights) != 0
+    if needed.ndim == 2:
+        return target.arrange("values", values, (needed.shape[0], needed.shape[1]), needed, 0)
+    column = Labels(own.states).tag(checks.as_numbers("values", values)[..., None])
+    return as_array(Labels(target.states).arrange("values", column, (len(needed), 1), needed[:, None], 0))[:, 0]

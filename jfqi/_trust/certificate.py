@@ -168,7 +168,9 @@ def _start_in_ids(start: ArrayLike | Mapping[Any, float], data: Dataset) -> Valu
     if not isinstance(start, Mapping):
         law = checks.as_numbers("start", start)
         own = labels_of(start)
-        return law if own is None else _start_in_ids(dict(zip(own.states.labels, law, strict=True)), data)
+        if own is None or own == data.labels:
+            return law
+        return _start_in_ids({own.states[state]: chance for state, chance in enumerate(law)}, data)
     chances = {label: chance for label, chance in start.items() if chance != 0}
     ids = data.labels.states.find(chances)
     checks.require(ids >= 0, lambda k: f"start: the log has no state {list(chances)[k]!r}. {mend_labels('states')}")

@@ -64,7 +64,13 @@ def _call_torch(name: str, torch: Any, module: Any, states: Array) -> Array:
 
     def call(block: Array) -> Array:
         inputs = torch.as_tensor(block).to(like.device, like.dtype if block.ndim == 2 else torch.int64)
-        return module(inputs).cpu().double().numpy()
+        try:
+            output = module(inputs)
+        except (RuntimeError, AssertionError, IndexError) as error:
+            raise InputError(f"{name} fails on states of shape {tuple(inputs.shape)}: {error}") from error
+        if not torch.is_tensor(output):
+            raise InputError(f"{name} returns a {type(output).__name__}, but must return one tensor [m, A].")
+        return output.cpu().double().numpy()
 
     # An exported module refuses `eval`, and a frozen one has no flags.
     training = [part for part in module.modules() if getattr(part, "training", False)]
@@ -74,10 +80,11 @@ def _call_torch(name: str, torch: Any, module: Any, states: Array) -> Array:
         with torch.no_grad():
             values = in_padded_blocks(call, rows, states)
             is_graph = isinstance(module, torch.jit.ScriptModule | torch.fx.GraphModule)
-            again = in_padded_blocks(call, rows, states[:64]) if is_graph else values
+            # Among other neighbours, since batch normalisation in training depends on them.
+            again = in_padded_blocks(call, rows, states[:128:2]) if is_graph else values[::2]
     finally:
         for part in training:
             part.training = True
-    if not np.allclose(again, values[: len(again)], rtol=1e-3, equal_nan=True):
+    if not np.allclose(again, values[::2][: len(again)], rtol=1e-3, equal_nan=True):
         raise InputError(f"{name} gives one state different values. Call its eval() before you export or trace it.")
     return values
