@@ -1,6 +1,5 @@
 """Outliers, labels, other libraries' habits, NaN and compilations, for the regressors and the online methods."""
 
-import contextlib
 import dataclasses
 import itertools
 
@@ -19,6 +18,7 @@ from sklearn.preprocessing import StandardScaler
 import jfqi
 from jfqi import Dataset
 from jfqi.regressors import KNN, MLP, Kernel, Linear, Radial, Sklearn, Table, Tiles
+from tests.compiling import compilations
 
 
 class Means:
@@ -335,20 +335,6 @@ def test_the_table_and_the_online_methods_make_no_nan():
             assert not np.isnan(method(log)).any()
         assert not np.isnan(jfqi.q_learning(log, 0.9, key=jax.random.key(0), history=7).history).any()
         assert not np.isnan(jax.vmap(lambda step: jfqi.td0(log, 0.9, step=step).v)(np.float32([0.5, 1]))).any()
-
-
-@contextlib.contextmanager
-def compilations():
-    events = []
-
-    def listen(event, *_, **__):
-        events.extend([event] * event.endswith("backend_compile_duration"))
-
-    jax.monitoring.register_event_duration_secs_listener(listen)
-    try:
-        yield events
-    finally:
-        jax.monitoring.unregister_event_duration_listener(listen)
 
 
 def test_compilations_are_counted():

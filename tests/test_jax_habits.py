@@ -1,6 +1,5 @@
 """What users of JAX take for granted, and growth in time, memory and compilations."""
 
-import contextlib
 import tracemalloc
 
 import jax
@@ -15,25 +14,12 @@ from jfqi._model import counts as counting
 from jfqi._search import storage
 from jfqi.regressors import Table
 from tests import oracles
+from tests.compiling import compilations
 from tests.instances import random_mdp
 
 MDP = jfqi.problems.chain(3, gamma=0.7)
 F = jfqi.closed_class(MDP)
 DATA = jfqi.sample(jax.random.key(0), MDP, 2000)
-
-
-@contextlib.contextmanager
-def compilations():
-    events = []
-
-    def listen(event, *_, **__):
-        events.extend([event] * event.endswith("backend_compile_duration"))
-
-    jax.monitoring.register_event_duration_secs_listener(listen)
-    try:
-        yield events
-    finally:
-        jax.monitoring.unregister_event_duration_listener(listen)
 
 
 def test_a_sweep_over_gamma_logs_and_sizes_compiles_once():
