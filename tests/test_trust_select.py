@@ -202,3 +202,8 @@ def test_q_star_is_not_refuted_whatever_its_rivals_are():
 def test_bad_input(change, message):
     with pytest.raises(ValueError, match=message):
         jfqi.select(**{"functions": FORK_TABLES, "data": FORK, "gamma": 1} | change)
+
+
+def test_a_dict_of_candidates_is_refused_as_a_dict():
+    with pytest.raises(jfqi.InputError, match="a list of Q-functions, not one dict"):
+        jfqi.candidates({"zero": lambda x: 0 * x}, feature_log(0))

@@ -1,7 +1,7 @@
 """Trained Q-functions, of any library and on any states, as a finite class."""
 
 import dataclasses
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import jax
@@ -59,7 +59,7 @@ def candidates(functions: Iterable[Any], data: Dataset, *, batch_size: int = 819
     require_log(data)
     checks.require_concrete("Candidates are evaluated on the host", data)
     batch_size = checks.as_count("batch_size", batch_size)
-    if not isinstance(functions, Iterable):
+    if isinstance(functions, Mapping | str) or not isinstance(functions, Iterable):
         raise InputError(f"Pass a list of Q-functions, not one {type(functions).__name__}.")
     functions = list(functions)
     if not functions:
