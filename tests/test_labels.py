@@ -288,3 +288,13 @@ def test_a_list_of_labelled_tables_is_a_class_in_the_models_order(tmp_path):
     losses = [jfqi.replicate(key, model, F, 200, iterations=3, repeats=4).error for F in classes]
     np.testing.assert_allclose(*losses, atol=1e-9)
     np.testing.assert_allclose(*(jfqi.analyze(model, F, logs[0], iterations=3).value for F in classes), atol=1e-9)
+
+
+def test_a_series_of_values_with_the_default_index_is_read_by_its_numbers():
+    values = pd.Series([9.0, 1.0, 2.0])
+    assert jfqi.weighted_norm(values, pd.Series([1.0, 0.0, 0.0], [2, 1, 7]), 1) == 2
+    with pytest.raises(jfqi.InputError, match="values"):
+        jfqi.weighted_norm(values, pd.Series([1.0, 0.0, 1.0], [2, 1, 7]))
+    log = jfqi.from_frame({"s": [1, 2], "a": [0, 0], "r": [0, 0], "sp": [2, 3], "done": [False, True]})
+    by_default, by_label = (jfqi.td0(log, 0.5, init=init, step=0.5).v for init in (values, values.iloc[[2, 1, 0]]))
+    np.testing.assert_array_equal(by_default, by_label)

@@ -9,7 +9,7 @@ import numpy as np
 from jfqi._base import Array, ArrayLike, Bool, Flag, Float, InputError, Int, checks, record, static
 from jfqi._base.loops import bucket, pad_rows, segment_sum, spoil
 from jfqi._base.precision import as_array, entry_point, is_concrete, namespace
-from jfqi._fqi.functions import first_table
+from jfqi._fqi.functions import Lookup, QFunction, first_table
 from jfqi._fqi.result import Fit
 from jfqi._model.counts import check_rows
 from jfqi._model.data import Dataset
@@ -166,7 +166,8 @@ def _first_values(init: ArrayLike | Fit, states: int, labels: Labels) -> Float[A
     if own is None or values.ndim != 1:
         checks.require_shape("init", values, (states,), "one number, or [S]")
         return values
-    return first_table(Labels(own.states).tag(values[:, None]), np.ones((states, 1), bool), Labels(labels.states))[:, 0]
+    column = QFunction(Lookup(values[:, None]), Labels(own.states))
+    return first_table(column, np.ones((states, 1), bool), Labels(labels.states))[:, 0]
 
 
 def _estimate(

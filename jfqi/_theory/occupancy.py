@@ -10,7 +10,7 @@ from jfqi._base.loops import spoil
 from jfqi._base.operators import Operator
 from jfqi._base.precision import as_array, entry_point, namespace
 from jfqi._base.types import QStack, QTable, Values
-from jfqi._model.labels import Labels, labels_of
+from jfqi._model.labels import labels_of
 from jfqi._model.mdp import MDP, require_mdp
 from jfqi._model.policy import PolicyLike, schedule_on, shares_on
 from jfqi._planning.planning import horizon_of, solve_chain
@@ -108,5 +108,9 @@ def _arranged_like(weights: ArrayLike, values: ArrayLike) -> ArrayLike:
     needed = checks.as_numbers("weights", weights) != 0
     if needed.ndim == 2:
         return target.arrange("values", values, (needed.shape[0], needed.shape[1]), needed, 0)
-    column = Labels(own.states).tag(checks.as_numbers("values", values)[..., None])
-    return as_array(Labels(target.states).arrange("values", column, (len(needed), 1), needed[:, None], 0))[:, 0]
+    vector = checks.as_numbers("values", values)
+    if vector.ndim != 1:
+        raise InputError(f"values has shape {vector.shape}, but beside labelled weights [S] it must be [S].")
+    ids = target.states_in(own, np.arange(len(needed)), "values", needed) * needed
+    valid = checks.require_ids("The weighted states of values", ids, len(vector))
+    return spoil(valid, namespace(vector, ids).asarray(vector)[ids])
