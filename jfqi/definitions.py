@@ -3,6 +3,7 @@
 These are plain jitted functions with the positional arguments of their namesakes in `jfqi`, which are tested against
 them. They compute in JAX's current precision, check only shapes, ignore labels, and take time N × n for each target.
 The losses and the inherent Bellman error are differentiable. To change the algorithm, copy this file.
+A `policy` is actions `[S]` or probabilities `[S, A]`; its mean takes the place of the max.
 """
 
 from dataclasses import replace
@@ -25,18 +26,33 @@ from jfqi._search.function_class import Update
 __all__ = ["Iterates", "backup", "check_closure", "empirical_loss", "empirical_update", "fqi", "loss", "state_values"]
 
 
-def state_values(f: Float[Array, "S A"], allowed: Bool[Array, "S A"] | None) -> Float[Array, " S"]:
-    """V_f(s) = max_a f(s, a) over the allowed actions, and 0 in a state that has none."""
+def state_values(
+    f: Float[Array, "S A"], allowed: Bool[Array, "S A"] | None, policy: Array | None = None
+) -> Float[Array, " S"]:
+    """V_f(s) = max_a f(s, a), or Σ_a π(a | s) f(s, a), over the allowed actions; 0 in a state that has none."""
     if allowed is None:
-        return f.max(1)
-    return jnp.where(allowed.any(1), jnp.where(allowed, f, -jnp.inf).max(1), 0)
+        allowed = jnp.ones(f.shape, bool)
+    if policy is None:
+        return jnp.where(allowed.any(1), jnp.where(allowed, f, -jnp.inf).max(1), 0)
+    shares = jnp.asarray(policy)
+    if shares.ndim == 1:
+        shares = jax.nn.one_hot(shares, f.shape[1])
+    chex.assert_equal_shape([f, shares])
+    return jnp.sum(shares * jnp.where(allowed, f, 0), 1)
 
 
-def loss(f: Float[Array, "S A"], f_prev: Float[Array, "S A"], data: Dataset | Counts, gamma: Array) -> Float[Array, ""]:
+def loss(
+    f: Float[Array, "S A"],
+    f_prev: Float[Array, "S A"],
+    data: Dataset | Counts,
+    gamma: Array,
+    *,
+    policy: Array | None = None,
+) -> Float[Array, ""]:
     """L_D(f; f′) = the mean over rows of (f(s, a) − r − γ V_f′(s′))², with no value after an ending."""
     chex.assert_equal_shape([f, f_prev])
     rows = data.outcomes if isinstance(data, Counts) else data
-    next_value = jnp.where(rows.done, 0, state_values(f_prev, data.allowed)[rows.next_state])
+    next_value = jnp.where(rows.done, 0, state_values(f_prev, data.allowed, policy)[rows.next_state])
     target = rows.reward + gamma * next_value
     if isinstance(data, Dataset):
         return jnp.mean((f[data.state, data.action] - target) ** 2)
@@ -46,7 +62,9 @@ def loss(f: Float[Array, "S A"], f_prev: Float[Array, "S A"], data: Dataset | Co
 
 
 @jax.jit
-def empirical_loss(F: Float[Array, "N S A"], f_prev: Array, data: Dataset | Counts, gamma: Array) -> Array:
+def empirical_loss(
+    F: Float[Array, "N S A"], f_prev: Array, data: Dataset | Counts, gamma: Array, *, policy: Array | None = None
+) -> Array:
     """L_D(f; f′) for every member f, `[N]`; for a stack of targets, `[M, N]`."""
     F = jnp.asarray(F, float)
     f_prev = jnp.asarray(f_prev, float)
@@ -54,15 +72,17 @@ def empirical_loss(F: Float[Array, "N S A"], f_prev: Array, data: Dataset | Coun
     chex.assert_rank([F, f_prev], [3, {2, 3}])
 
     def of_every_member(target: Array) -> Array:
-        return jax.vmap(lambda f: loss(f, target, data, gamma))(F)
+        return jax.vmap(lambda f: loss(f, target, data, gamma, policy=policy))(F)
 
     return of_every_member(f_prev) if f_prev.ndim == 2 else lax.map(of_every_member, f_prev)
 
 
 @jax.jit
-def empirical_update(F: Float[Array, "N S A"], f_prev: Array, data: Dataset | Counts, gamma: Array) -> Update:
+def empirical_update(
+    F: Float[Array, "N S A"], f_prev: Array, data: Dataset | Counts, gamma: Array, *, policy: Array | None = None
+) -> Update:
     """φ(f′) = argmin over F of L_D(·; f′). Ties go to the lowest index."""
-    losses = empirical_loss(F, f_prev, data, gamma)
+    losses = empirical_loss(F, f_prev, data, gamma, policy=policy)
     return Update(index=losses.argmin(-1), loss=losses.min(-1))
 
 
@@ -75,14 +95,22 @@ class Iterates(NamedTuple):
 
 
 @partial(jax.jit, static_argnames="iterations")
-def fqi(F: Array, data: Dataset | Counts | MDP, gamma: Array, iterations: int, init: Array | None = None) -> Iterates:
+def fqi(
+    F: Array,
+    data: Dataset | Counts | MDP,
+    gamma: Array,
+    iterations: int,
+    init: Array | None = None,
+    *,
+    policy: Array | None = None,
+) -> Iterates:
     """f_k = φ(f_{k−1}), from f₀ = `init`, or else the zero function. A model stands for unlimited data."""
     log = Counts.unlimited(data) if isinstance(data, MDP) else data
     members = jnp.asarray(F, float)
     first = jnp.zeros_like(members[0]) if init is None else jnp.asarray(init, float)
 
     def step(f: jax.Array, _: None) -> tuple[jax.Array, jax.Array]:
-        index = empirical_loss(members, f, log, gamma).argmin()
+        index = empirical_loss(members, f, log, gamma, policy=policy).argmin()
         return members[index], index
 
     last, path = lax.scan(step, first, length=iterations)
@@ -91,16 +119,18 @@ def fqi(F: Array, data: Dataset | Counts | MDP, gamma: Array, iterations: int, i
     return Iterates(path, q, q.argmax(1))
 
 
-def backup(mdp: MDP, f: Float[Array, "S A"]) -> Float[Array, "S A"]:
+def backup(mdp: MDP, f: Float[Array, "S A"], *, policy: Array | None = None) -> Float[Array, "S A"]:
     """(T f)(s, a) = E[r + γ V_f(s′) | s, a]."""
     outcomes = mdp.outcomes
-    next_value = jnp.where(outcomes.done, 0, state_values(f, mdp.allowed)[outcomes.next_state])
+    next_value = jnp.where(outcomes.done, 0, state_values(f, mdp.allowed, policy)[outcomes.next_state])
     terms = outcomes.probability * (outcomes.reward + mdp.gamma * next_value)
     return jax.ops.segment_sum(terms, outcomes.pair, f.size).reshape(f.shape)
 
 
 @jax.jit
-def check_closure(F: Float[Array, "N S A"], mdp: MDP, rho: Float[Array, "S A"] | None = None) -> Closure:
+def check_closure(
+    F: Float[Array, "N S A"], mdp: MDP, rho: Float[Array, "S A"] | None = None, *, policy: Array | None = None
+) -> Closure:
     """The inherent Bellman error, max over f′ of min over f of ‖f − T f′‖² under ρ, and whether T F ⊆ F."""
     F = 1.0 * jnp.asarray(F)
     mdp = in_callers_precision(mdp)
@@ -110,10 +140,10 @@ def check_closure(F: Float[Array, "N S A"], mdp: MDP, rho: Float[Array, "S A"] |
     rewards = jnp.abs(mdp.outcomes.reward)
 
     def compare(f_prev: Array) -> tuple[Array, Array]:
-        gaps = members - backup(mdp, f_prev)[None]
+        gaps = members - backup(mdp, f_prev, policy=policy)[None]
         distances = jnp.sum(weights[None] * gaps**2, (1, 2)) / weights.sum()
         # "Equal" allows a few units in the last place of the terms of the backup.
-        terms = backup(replace(mdp, outcomes=replace(mdp.outcomes, reward=rewards)), jnp.abs(f_prev))
+        terms = backup(replace(mdp, outcomes=replace(mdp.outcomes, reward=rewards)), jnp.abs(f_prev), policy=policy)
         is_equal = abs(gaps) <= 8 * jnp.finfo(F.dtype).eps * terms[None]
         return distances, is_equal.all((1, 2)).any()
 

@@ -20,6 +20,14 @@ def random_mdp(seed, S=6, A=3, gamma=0.9, branching=3, endings=False, barred=Fal
     return MDP.from_outcomes(*(c[allowed[state, action]] for c in columns), gamma=gamma, shape=(S, A))
 
 
+def random_policy(seed, mdp):
+    """Probabilities [S, A], some of which are 0."""
+    rng = np.random.default_rng(seed)
+    weights = rng.random(mdp.shape) * mdp.allowed
+    weights *= weights >= 0.4 * weights.max(1, keepdims=True)
+    return weights / np.maximum(weights.sum(1, keepdims=True), 1e-300)
+
+
 def trap():
     """Q* is in the class, and FQI stops at a bad policy."""
     mdp = MDP.from_outcomes([0, 0], [0, 1], [0, 0], [1, 1], [1, 0.5], [True, False], gamma=0.9)

@@ -13,35 +13,39 @@ def dense(mdp):
     return P.reshape(S, A, S), R.reshape(S, A)
 
 
-def values(f, allowed=None):
+def values(f, allowed=None, policy=None):
     f = np.asarray(f, np.float64)
+    if policy is not None:
+        return (np.where(policy > 0, f, 0) * policy).sum(-1)
     if allowed is None:
         return f.max(-1)
     return np.where(allowed.any(-1), np.where(allowed, f, -np.inf).max(-1), 0)
 
 
-def backup(mdp, f):
+def backup(mdp, f, policy=None):
     P, R = dense(mdp)
-    return R + mdp.gamma * P @ values(f, mdp.allowed)
+    return R + mdp.gamma * P @ values(f, mdp.allowed, policy)
 
 
-def losses(F, targets, data, gamma):
+def losses(F, targets, data, gamma, policy=None):
     """[M, N], row by row."""
     fitted = np.asarray(F, np.float64)[:, data.state, data.action]
     following = np.where(data.done, 0, data.next_state)
     rows = []
     for target in targets:
-        y = data.reward + gamma * np.where(data.done, 0, values(target, data.allowed)[following])
+        y = data.reward + gamma * np.where(data.done, 0, values(target, data.allowed, policy)[following])
         rows.append([np.mean((member - y) ** 2) for member in fitted])
     return np.array(rows)
 
 
-def distances(F, targets, mdp, rho=None):
+def distances(F, targets, mdp, rho=None, policy=None):
     """[M, N]."""
     rho = mdp.allowed / mdp.allowed.sum() if rho is None else rho
     F = np.where(mdp.allowed, np.asarray(F, np.float64), 0)
     P, R = dense(mdp)
-    return np.array([(rho * (F - R - mdp.gamma * P @ values(f, mdp.allowed)) ** 2).sum((1, 2)) for f in targets])
+    return np.array(
+        [(rho * (F - R - mdp.gamma * P @ values(f, mdp.allowed, policy)) ** 2).sum((1, 2)) for f in targets]
+    )
 
 
 def optimal_q(mdp, sweeps=20_000):

@@ -10,7 +10,8 @@ from jfqi._base.types import QStack, QTable
 from jfqi._exact import ClassLike, check_closure
 from jfqi._model.bellman import Bellman, on_allowed
 from jfqi._model.mdp import MDP, require_mdp
-from jfqi._planning.planning import solve
+from jfqi._model.policy import PolicyLike
+from jfqi._planning.planning import fixed_point
 from jfqi._search.closure import Closure
 from jfqi._search.function_class import Member, require_answer
 from jfqi._search.problem import Problem
@@ -35,13 +36,16 @@ class Realizability:
 
 
 @entry_point
-def check_realizability(F: ClassLike, mdp: MDP, rho: ArrayLike | None = None) -> Realizability:
+def check_realizability(
+    F: ClassLike, mdp: MDP, rho: ArrayLike | None = None, *, policy: PolicyLike | None = None
+) -> Realizability:
     """Finds the member nearest to Q*, and tests Q* ∈ F. That is weaker than closure, which FQI needs.
 
     Args:
         F: The class: `[N, S, A]`, or a `FunctionClass`.
         mdp: The model.
         rho: Weights for the distance, `[S, A]`; by default uniform. `realizable` does not depend on them.
+        policy: A policy π, as `evaluate` takes it. Q^π then takes the place of Q*.
 
     >>> mdp = MDP.from_arrays([[[1.0]]], [[1.0]], gamma=0.5)
     >>> report = check_realizability([[[0.0]], [[2.0]]], mdp)
@@ -50,8 +54,8 @@ def check_realizability(F: ClassLike, mdp: MDP, rho: ArrayLike | None = None) ->
     """
     require_mdp(mdp)
     members = as_class(F, mdp.shape, labels=mdp.labels)
-    problem = Problem.of(mdp, rho)
-    optimum = solve(mdp)
+    problem = Problem.of(mdp, rho, policy=policy)
+    optimum = fixed_point(mdp, policy)
     optimal = on_allowed(optimum.q, mdp.allowed)
     member = members.nearest_now(optimal, problem.norm)
     # The nearest member can fail on a pair of small values while another passes, so a stack shows them all.
@@ -68,7 +72,7 @@ def check_realizability(F: ClassLike, mdp: MDP, rho: ArrayLike | None = None) ->
 @jax.jit
 def _matches(members: QStack, problem: Problem, optimal: QTable, rounding: Float[Array, " S"]) -> Bool[Array, " N"]:
     bellman = problem.bellman
-    allowance = problem.allowance(bellman.values(optimal), members.dtype) + bellman.expected_next(rounding)
+    allowance = problem.allowance(bellman.magnitudes(optimal), members.dtype) + bellman.expected_next(rounding)
 
     def on_block(block: QStack) -> Array:
         return (jnp.abs(on_allowed(block, bellman.allowed) - optimal[None]) <= allowance[None]).all((1, 2))
@@ -109,16 +113,16 @@ class Witness:
 
 
 @entry_point
-def closure_witness(F: ClassLike, mdp: MDP) -> Witness:
-    """Shows why a class is not closed. All allowed pairs weigh the same.
+def closure_witness(F: ClassLike, mdp: MDP, *, policy: PolicyLike | None = None) -> Witness:
+    """Shows why a class is not closed, under T or a `policy`'s T^π. All allowed pairs weigh the same.
 
     >>> mdp = MDP.from_arrays([[[1.0]]], [[1.0]], gamma=0.5)
     >>> witness = closure_witness([[[0.0]], [[2.0]]], mdp)
     >>> int(witness.member), witness.backup.tolist(), float(witness.gap)
     (0, [[1.0]], 1.0)
     """
-    closure = check_closure(F, mdp)
-    problem = Problem.of(mdp, None)
+    closure = check_closure(F, mdp, policy=policy)
+    problem = Problem.of(mdp, None, policy=policy)
     backup = jax.jit(Bellman.__call__)(problem.bellman, closure.target)
     return _witness(problem, closure, backup, as_class(F, labels=mdp.labels).nearest_now(backup, problem.norm))
 
@@ -126,7 +130,7 @@ def closure_witness(F: ClassLike, mdp: MDP) -> Witness:
 @jax.jit
 def _witness(problem: Problem, closure: Closure, backup: QTable, nearest: Member) -> Witness:
     gaps = jnp.abs(on_allowed(nearest.q, problem.bellman.allowed) - backup)
-    allowance = problem.allowance(problem.bellman.values(closure.target), nearest.q.dtype)
+    allowance = problem.allowance(problem.bellman.magnitudes(closure.target), nearest.q.dtype)
     pair = argmax(jnp.where(gaps > allowance, gaps, 0).ravel())
     state, action = divmod(pair, backup.shape[1])
     member, substitute, state, action = spoil(~closure.closed, (closure.missing, nearest.place, state, action))

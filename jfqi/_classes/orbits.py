@@ -18,6 +18,7 @@ from jfqi._exact import ClassLike
 from jfqi._model.bellman import on_allowed, tables_on
 from jfqi._model.graphs import can_recur
 from jfqi._model.mdp import MDP, require_mdp
+from jfqi._model.policy import PolicyLike
 from jfqi._search.function_class import FunctionClass
 from jfqi._search.problem import Problem
 from jfqi._search.storage import MAX_BUILT_ENTRIES
@@ -32,6 +33,7 @@ def closed_class(
     mdp: MDP,
     seeds: ClassLike | None = None,
     *,
+    policy: PolicyLike | None = None,
     tolerance: float = 0.0,
     dtype: DTypeLike | None = None,
     max_size: int | None = None,
@@ -46,6 +48,7 @@ def closed_class(
     Args:
         mdp: The model.
         seeds: Tables to include, `[S, A]` or `[M, S, A]`. Pairs that are not allowed are ignored.
+        policy: A policy π, as `evaluate` takes it. The class is then closed under T^π, and orbits tend to Q^π.
         tolerance: Ends an endless orbit once its next backup is this close to a member, in sup norm. The class
             is then smaller but not closed: its inherent Bellman error is up to tolerance².
         dtype: Float32 or float64; by default that of the seeds, or float64.
@@ -58,7 +61,7 @@ def closed_class(
     [[0.0, 0.0], [1.0, 2.0], [2.0, 2.0]]
     """
     require_mdp(mdp)
-    checks.require_concrete("The size of a closed class depends on the model's values", mdp)
+    checks.require_concrete("The size of a closed class depends on the model's values", mdp, policy)
     starts = _starts(mdp, seeds, dtype)
     tolerance = checks.as_scalar("tolerance", tolerance, 0)
     if tolerance and not can_recur(mdp):
@@ -66,7 +69,8 @@ def closed_class(
     if max_size is None:
         max_size = max(min(_MAX_SIZE, MAX_BUILT_ENTRIES // 4 // starts[0].size), 1)
     with jax.core.eval_context():
-        members, error = _follow(mdp, starts, tolerance, checks.as_count("max_size", max_size))
+        problem = jax.device_put(Problem.of(mdp, None, policy=policy))
+        members, error = _follow(mdp, problem, starts, tolerance, checks.as_count("max_size", max_size))
     return (members, error) if return_error else members
 
 
@@ -84,9 +88,10 @@ def _starts(mdp: MDP, seeds: ClassLike | None, dtype: DTypeLike | None) -> np.nd
     return starts.astype(dtype)
 
 
-def _follow(mdp: MDP, starts: np.ndarray, tolerance: float, max_size: int) -> tuple[np.ndarray, float]:
+def _follow(
+    mdp: MDP, problem: Problem, starts: np.ndarray, tolerance: float, max_size: int
+) -> tuple[np.ndarray, float]:
     """Orbits run in float64 whatever the dtype, so that rounding does not build up along them."""
-    problem = jax.device_put(Problem.of(mdp, None))
     allowed = np.asarray(mdp.allowed)
     members: dict[bytes, np.ndarray] = {}
     seen: set[bytes] = set()
@@ -138,10 +143,9 @@ def orbit(problem: Problem, table: QTable) -> Iterator[tuple[np.ndarray, np.ndar
 @jax.jit
 def _backups(problem: Problem, table: QTable) -> tuple[QStack, QStack]:
     def step(table: QTable, _: None) -> tuple[QTable, tuple[QTable, QTable]]:
-        values = problem.bellman.values(table)
-        backup = problem.bellman.backup(values)
+        backup = problem.bellman(table)
         # Half of what `check_closure` allows, which rounds in its own way.
-        return backup, (backup, problem.allowance(values, jnp.dtype(jnp.float64)) / 2)
+        return backup, (backup, problem.allowance(problem.bellman.magnitudes(table), jnp.dtype(jnp.float64)) / 2)
 
     return lax.scan(step, table, length=_STRIDE)[1]
 

@@ -15,7 +15,7 @@ from jfqi._model.bellman import Bellman, on_allowed
 from jfqi._model.counts import Counts, count
 from jfqi._model.data import Dataset
 from jfqi._model.labels import Labels
-from jfqi._model.policy import Policy, shares_on
+from jfqi._model.policy import Policy, shares_if_any
 from jfqi._model.tally import tally
 from jfqi._search.function_class import FunctionClass, Member, require_answer
 from jfqi._search.problem import Norm
@@ -33,8 +33,7 @@ class Argmin(Learner):
         if tallied is None:
             counts = count(data, self.F.table_shape)
             mdp = counts.as_mdp(gamma)
-            shares = None if policy is None else shares_on(mdp, policy)
-            tallied = Bellman.of(mdp, shares=shares, valid=self.F.valid), counts.rho
+            tallied = Bellman.of(mdp, shares=shares_if_any(mdp, policy), valid=self.F.valid), counts.rho
         bellman, rho = tallied
         return ClassFitter(self.F, bellman, Norm.of(rho, bellman.allowed), data.labels)
 

@@ -173,7 +173,11 @@ def _is_closed(grid: "GridClass", problem: Problem) -> Bool[Array, ""]:
         following = outcomes.next_state
         cell = take(cell_of_pairs(grid.groups, grid.num_actions), outcomes.pair)
         other = take(segment_max(jnp.where(onward, following, 0), cell, bellman.allowed.size), cell)
-        same_actions = (take(bellman.allowed, following) == take(bellman.allowed, other)).all(1)
+        reads = take(bellman.reads, following)
+        same_actions = (reads == take(bellman.reads, other)).all(1)
+        if bellman.shares is not None:
+            # The mean of two actions is such a mixture too.
+            same_actions &= reads.sum(1) == 1
         alike = (take(grid.groups, following) == take(grid.groups, other)) & same_actions
         return (alike | ~onward).all() | (bellman.gamma == 0) | (levels[0] == levels[-1])
 

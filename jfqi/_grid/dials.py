@@ -1,7 +1,8 @@
 """How a grid's Bellman error depends on the target, and where it falls into independent parts.
 
 A target matters only through its state values. Actions that are allowed in the same states of a group enter
-the same maxima, so one dial can set them all. A cell's error reads the dials of the states that it leads to.
+the same maxima, so one dial can set them all. Under a fixed policy each cell has its own dial. A cell's error reads
+the dials of the states that it leads to.
 """
 
 import math
@@ -46,7 +47,7 @@ class Dials:
     @classmethod
     def of(cls, groups: Array, num_groups: int, num_levels: int, problem: Problem) -> "Dials":
         cells = num_groups * problem.norm.rho.shape[1]
-        if is_concrete(groups, problem.outcomes, problem.bellman.allowed):
+        if is_concrete(groups, problem.outcomes, problem.bellman.reads):
             dial, live, dial_part, cell_part = _connect(np.asarray(groups), cells, problem)
         else:
             dial = np.arange(cells)
@@ -83,7 +84,7 @@ def _connect(groups: Array, cells: int, problem: Problem) -> tuple[np.ndarray, .
     cell = np.asarray(cell_of_pairs(groups, actions))
     pair, next_state, _ = _onward(problem)
     reached = np.bincount(next_state, minlength=states) > 0
-    read = np.flatnonzero(np.asarray(problem.bellman.allowed) & reached[:, None])
+    read = np.flatnonzero(np.asarray(problem.bellman.reads) & reached[:, None])
 
     # Sums of random 64-bit labels tell sets of states apart.
     labels = np.random.default_rng(0).integers(2**64, size=states, dtype=np.uint64)
@@ -92,6 +93,7 @@ def _connect(groups: Array, cells: int, problem: Problem) -> tuple[np.ndarray, .
     order = np.argsort(signature.reshape(-1, actions), axis=1, kind="stable")
     order = (order + np.arange(0, cells, actions)[:, None]).ravel()
     fresh = (np.arange(cells) % actions == 0) | (signature[order] != np.roll(signature[order], 1))
+    fresh |= problem.bellman.shares is not None
     dial = np.empty(cells, np.int64)
     dial[order] = order[fresh][np.cumsum(fresh) - 1]
     live = np.bincount(dial[cell[read]], minlength=cells) > 0
@@ -113,9 +115,11 @@ def law_gaps(projection: Projection, problem: Problem) -> QTable | None:
 
     States whose values always agree count as one. None if the input is traced, or no cell has two pairs.
     """
-    if projection.share is None or not is_concrete(projection.groups, projection.share, problem.outcomes):
+    bellman = problem.bellman
+    rule = bellman.allowed if bellman.shares is None else bellman.shares
+    if projection.share is None or not is_concrete(projection.groups, projection.share, problem.outcomes, rule):
         return None
-    _, alike = distinct_rows(np.column_stack([projection.groups, np.packbits(problem.bellman.allowed, 1)]))
+    _, alike = distinct_rows(np.column_stack([projection.groups, rule]))
     states, actions = problem.outcomes.shape
     pair, next_state, probability = _onward(problem)
     cell = np.asarray(cell_of_pairs(projection.groups, actions), np.int64)

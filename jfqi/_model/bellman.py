@@ -12,6 +12,7 @@ from jfqi._base.packing import Use
 from jfqi._base.precision import argmax, entry_point, is_concrete, namespace, widen
 from jfqi._base.types import PairMask, QTable, QTables, Values
 from jfqi._model.mdp import MDP, require_mdp
+from jfqi._model.policy import PolicyLike, shares_if_any
 
 
 @record
@@ -41,6 +42,16 @@ class Bellman:
 
     def values(self, q: QTables) -> Values:
         return state_values(q, self.allowed) if self.shares is None else expected_values(q, self.shares)
+
+    @property
+    def reads(self) -> PairMask:
+        """The pairs that the state values depend on."""
+        return self.allowed if self.shares is None else self.shares > 0
+
+    def magnitudes(self, q: QTables) -> Values:
+        """The size of the terms of each state value. Its rounding is relative to that, even where they cancel."""
+        xp = namespace(self, q)
+        return xp.abs(self.values(q if self.shares is None else xp.abs(q)))
 
     def expected_next(self, v: Flag) -> QTables:
         """E[v(s′) | s, a] for `v` `[..., S]`, with no value after an episode ends."""
@@ -113,19 +124,21 @@ def tables_on(mdp: MDP, name: str, tables: ArrayLike) -> QTables:
 
 
 @entry_point
-def bellman_backup(mdp: MDP, q: ArrayLike) -> QTables:
+def bellman_backup(mdp: MDP, q: ArrayLike, *, policy: PolicyLike | None = None) -> QTables:
     """(T q)(s, a) = R(s, a) + γ E[max_a′ q(s′, a′)], with no value after an episode ends.
 
     Args:
         mdp: The model.
         q: Action values, `[S, A]` or a stack `[..., S, A]`. Pairs that are not allowed are ignored, and are
             0 in the result.
+        policy: A policy π, as `evaluate` takes it. Its mean over a′ then takes the place of the max.
     """
     require_mdp(mdp)
     tables = tables_on(mdp, "q", q)
+    shares = shares_if_any(mdp, policy)
     if tables.ndim > 2:
-        return _backup(Bellman.of(mdp, Use.BATCHES), tables)
-    return mdp.labels.tag(_backup(Bellman.of(mdp), tables))
+        return _backup(Bellman.of(mdp, Use.BATCHES, shares), tables)
+    return mdp.labels.tag(_backup(Bellman.of(mdp, shares=shares), tables))
 
 
 @jax.jit

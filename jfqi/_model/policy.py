@@ -13,6 +13,7 @@ from jfqi._base.precision import as_array, namespace
 from jfqi._base.types import QStack, QTable
 from jfqi._model.labels import Labels, Names, labels_of, mend_labels
 from jfqi._model.mdp import MDP
+from jfqi._model.outcomes import Outcomes
 
 
 class Policy(ABC):
@@ -190,6 +191,22 @@ def shares_on(mdp: MDP, policy: PolicyLike) -> QTable:
     """π(a | s), which is 0 in terminal states, and NaN on bad traced input."""
     choices, valid = choices_on(mdp, policy)
     return spoil(valid & mdp.valid, as_shares(choices, mdp.num_actions) * mdp.allowed)
+
+
+def shares_if_any(mdp: MDP, policy: PolicyLike | None) -> QTable | None:
+    """`shares_on`, where None stands for the greedy choice of the optimal backup."""
+    return None if policy is None else shares_on(mdp, policy)
+
+
+def chain_of(mdp: MDP, shares: QTable) -> MDP:
+    """The model with one action, which is to follow π."""
+    moves = mdp.outcomes
+    chance = pick(shares.ravel(), moves.pair) * moves.probability
+    state = moves.pair // mdp.num_actions
+    outcomes = Outcomes(state, moves.next_state, chance, moves.reward, moves.done, (mdp.num_states, 1))
+    reward = (shares * mdp.mean_reward).sum(1, keepdims=True)
+    gamma = checks.as_gamma(mdp.gamma, (shares >= 0).all())
+    return MDP(outcomes, reward, ~mdp.terminal[:, None], mdp.start, gamma, labels=Labels(mdp.labels.states))
 
 
 def is_bare_table(policy: PolicyLike) -> TypeGuard[ArrayLike]:

@@ -8,12 +8,12 @@ import numpy as np
 from jax import lax
 
 from jfqi._base import Array, Flag, InputError, Int, Scalar, checks, record
-from jfqi._base.loops import segment_sum, spoil, take
-from jfqi._base.precision import entry_point, in_float64, is_concrete, namespace
+from jfqi._base.loops import pick, segment_sum, spoil, take
+from jfqi._base.precision import argmax, entry_point, in_float64, is_concrete, namespace
 from jfqi._base.types import QStack, QTable, Values
 from jfqi._model.bellman import Bellman, as_reported
 from jfqi._model.mdp import MDP, require_mdp
-from jfqi._model.policy import PolicyLike, as_shares, choices_on, is_bare_table, schedule_on
+from jfqi._model.policy import PolicyLike, as_shares, chain_of, choices_on, is_bare_table, schedule_on, shares_on
 from jfqi._planning import device_planner, host_planner
 from jfqi._planning.dispatch import plan
 from jfqi._planning.steps import Answer, Verdict, under
@@ -102,6 +102,18 @@ def evaluate(mdp: MDP, policy: PolicyLike, horizon: int | None = None) -> Evalua
         valid = checks.require(namespace(v).isfinite(v), lambda _: "The values overflow float64; scale the rewards.")
     q, v, value = spoil(valid, (q, v, _start_value(mdp, v)))
     return Evaluation(mdp.labels.tag(q), mdp.labels.tag(v), value)
+
+
+def fixed_point(mdp: MDP, policy: PolicyLike | None) -> Solution:
+    """What FQI aims at: the optimum, or the values of a policy beside its likeliest actions."""
+    if policy is None:
+        return solve(mdp)
+    shares = shares_on(mdp, policy)
+    followed = solve(chain_of(mdp, shares))
+    moves = mdp.outcomes
+    onward = namespace(moves, followed).where(moves.done, 0, pick(followed.v, moves.next_state))
+    q = as_reported(mdp.mean_reward + mdp.gamma * moves.expectation(onward), mdp.allowed)
+    return Solution(q, followed.v, argmax(shares), followed.value, followed.rounding)
 
 
 def horizon_of(mdp: MDP, policy: PolicyLike, horizon: int | None) -> int | None:

@@ -15,6 +15,7 @@ from jfqi._base.types import PairMask, QStack, QTable, QTables, Values
 from jfqi._model.bellman import Bellman, all_finite
 from jfqi._model.mdp import MDP, as_rho
 from jfqi._model.outcomes import Outcomes
+from jfqi._model.policy import PolicyLike, shares_if_any
 
 
 @record
@@ -98,9 +99,17 @@ class Problem:
     rounding: float = static()
 
     @classmethod
-    def of(cls, mdp: MDP, rho: ArrayLike | None, use: Use = Use.VECTORS, noise: Scalar | None = None) -> "Problem":
+    def of(
+        cls,
+        mdp: MDP,
+        rho: ArrayLike | None,
+        use: Use = Use.VECTORS,
+        noise: Scalar | None = None,
+        *,
+        policy: PolicyLike | None = None,
+    ) -> "Problem":
         law, valid = as_rho(mdp, rho)
-        bellman = Bellman.of(mdp, use, valid=valid)
+        bellman = Bellman.of(mdp, use, shares_if_any(mdp, policy), valid)
         norm = Norm.of(law, mdp.allowed)
         outcomes = mdp.outcomes
         if noise is not None:
