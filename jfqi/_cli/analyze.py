@@ -15,10 +15,11 @@ from jfqi._base import InputError
 from jfqi._base.checks import optional_import
 from jfqi._base.precision import entry_point
 from jfqi._base.types import QStack
+from jfqi._base.writing import to_json, write_whole
 from jfqi._classes.orbits import closed_class, orbit
 from jfqi._cli import report
 from jfqi._cli.inputs import MODEL, add_reading_options, load_model, refuse_options
-from jfqi._cli.output import printable, to_json, write_whole
+from jfqi._cli.output import printable
 from jfqi._exact import empirical_loss
 from jfqi._io.files import DAMAGED_HEADER
 from jfqi._model.mdp import MDP, as_rho

@@ -7,8 +7,7 @@ import socket
 import threading
 from collections.abc import Iterator
 
-# While this is held, an interrupt raises KeyboardInterrupt, and the process ends only after its release.
-unwinding = threading.Lock()
+from jfqi._base.writing import unwinding
 
 
 @contextlib.contextmanager

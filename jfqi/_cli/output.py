@@ -1,67 +1,11 @@
-"""What the commands write: safe text, strict JSON, and files that are whole or absent."""
+"""Text that is safe to print."""
 
-import contextlib
-import json
-import math
-import os
-import secrets
-import shutil
-from collections.abc import Callable, Iterable, Mapping
-from pathlib import Path
-from typing import Any
-
-import numpy as np
-
-from jfqi._base import InputError
-from jfqi._cli import interrupts
+from collections.abc import Iterable
 
 
 def printable(text: object) -> str:
     """One line in which control characters are spelled out, so that a label cannot drive the terminal."""
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in str(text))
-
-
-def to_json(value: Any) -> str:
-    """JSON has no infinities or NaN: they become "inf", "-inf" and null."""
-
-    def plain(item: Any) -> Any:
-        if isinstance(item, np.ndarray | np.generic):
-            item = item.tolist()
-        if isinstance(item, dict):
-            return {key: plain(entry) for key, entry in item.items()}
-        if isinstance(item, list | tuple):
-            return [plain(entry) for entry in item]
-        if isinstance(item, float) and not math.isfinite(item):
-            return None if math.isnan(item) else str(item)
-        return item
-
-    return json.dumps(plain(value), indent=2, allow_nan=False)
-
-
-def write_whole(writers: Mapping[str | Path, Callable[[Path], object]]) -> None:
-    """Each writer fills a draft with its file's suffix. No file is replaced until every draft is on the disk."""
-    drafts: dict[str | Path, Path] = {}
-    with interrupts.unwinding:
-        try:
-            for path, write in writers.items():
-                if Path(path).exists() and not Path(path).is_file():
-                    raise InputError(f"{path} is not a regular file; give the name of a file to write.")
-                target = Path(path).resolve()
-                draft = drafts[path] = target.with_name(f".jfqi-{secrets.token_hex(6)}{target.suffix}")
-                draft.touch(exist_ok=False)
-                if target.exists():
-                    shutil.copymode(target, draft)
-                write(draft)
-                with draft.open("r+b") as written:
-                    os.fsync(written.fileno())
-            for path, draft in drafts.items():
-                draft.replace(Path(path).resolve())
-        except OSError as error:
-            raise OSError(f"cannot write {path}: {error.strerror or error}") from error
-        finally:
-            for draft in drafts.values():
-                with contextlib.suppress(OSError):
-                    draft.unlink()
 
 
 def print_facts(facts: Iterable[tuple[str, object]]) -> None:

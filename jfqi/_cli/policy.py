@@ -8,7 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from jfqi._base import Array, InputError
-from jfqi._cli.output import print_facts, printable, to_json, write_whole
+from jfqi._base.writing import to_json, write_whole
+from jfqi._cli.output import print_facts, printable
 from jfqi._io.files import FORMATS
 from jfqi._model.labels import Labels
 

@@ -24,7 +24,7 @@ from jfqi._base import InputError
 from jfqi._base.checks import optional_import
 from jfqi._base.errors import option
 from jfqi._io.lazy import pl
-from jfqi._io.names import ColumnNames, known_names, plain
+from jfqi._io.names import ColumnNames, given_names, known_names, plain
 from jfqi._io.sheet import Sheet, sheet_of_arrays
 
 FilePath = str | os.PathLike[str]
@@ -44,6 +44,8 @@ ARCHIVES = ("npz", "HDF5", "MATLAB")
 # What NumPy raises on a damaged array header, besides a ValueError.
 DAMAGED_HEADER = (tokenize.TokenError, SyntaxError, TypeError, OverflowError)
 _MOST_TITLE_LINES = 100
+# In a file of one column, commas and spaces are part of the cells.
+_NO_SEPARATOR = "\x1f"
 
 
 def format_of(path: Path) -> str:
@@ -60,8 +62,15 @@ def format_of(path: Path) -> str:
     return kind
 
 
-def read_sheet(path: FilePath, named: Mapping[str, ColumnNames], encoding: str, decimal: str | None) -> Sheet:
-    """The rows of a file. `named` holds the column names that the user gave, which help to find its header."""
+def read_sheet(
+    path: FilePath, named: Mapping[str, ColumnNames], encoding: str, decimal: str | None, only_named: bool = False
+) -> Sheet:
+    """The rows of a file.
+
+    Args:
+        named: The column names that the user gave, which help to find its header.
+        only_named: Whether the usual names are no sign of a header, and one of `named` may be the only column.
+    """
     if decimal not in (None, ".", ","):
         raise InputError(f"decimal is {decimal!r}; it must be '.' or ','.")
     path = Path(path)
@@ -70,7 +79,8 @@ def read_sheet(path: FilePath, named: Mapping[str, ColumnNames], encoding: str, 
         if kind in ARCHIVES:
             sheet = sheet_of_arrays(str(path), *read_arrays(path))
         elif kind == "CSV":
-            sheet = _read_delimited(str(path), _text(path, encoding), known_names(named))
+            known = given_names(named) if only_named else known_names(named)
+            sheet = _read_delimited(str(path), _text(path, encoding), known, only_named)
         elif kind == "JSON Lines":
             sheet = _read_json_lines(str(path), _text(path, encoding))
         else:
@@ -168,9 +178,9 @@ def _text(path: Path, encoding: str) -> bytes:
     return data.replace(b"\r\n", b"\n").replace(b"\r", b"\n") if b"\r" in data else data
 
 
-def _read_delimited(source: str, data: bytes, known: frozenset[str]) -> Sheet:
+def _read_delimited(source: str, data: bytes, known: frozenset[str], may_be_single: bool) -> Sheet:
     """Reads every cell as text."""
-    skipped, separator, names = _header(source, data, known)
+    skipped, separator, names = _header(source, data, known, may_be_single)
     if separator == " ":
         data = re.sub(rb'(?m)("[^"\n]*")|^#? +| +$| (?= )', rb"\1", data)
     try:
@@ -196,18 +206,18 @@ def _read_delimited(source: str, data: bytes, known: frozenset[str]) -> Sheet:
     return sheet
 
 
-def _header(source: str, data: bytes, known: frozenset[str]) -> tuple[int, str, list[str]]:
+def _header(source: str, data: bytes, known: frozenset[str], may_be_single: bool) -> tuple[int, str, list[str]]:
     """The line with the most `known` names: how many lie above it, its separator, and a name for each column."""
     lines = [line.decode().strip(" \n") for line in itertools.islice(io.BytesIO(data), _MOST_TITLE_LINES)]
     candidates = [
         (number, separator, next(csv.reader([line.removeprefix("# ")], delimiter=separator, skipinitialspace=True)))
         for number, line in enumerate(lines)
-        for separator in ",;\t| "
-        if separator in line
+        for separator in ",;\t| " + _NO_SEPARATOR
+        if separator in line or (may_be_single and separator == _NO_SEPARATOR and plain(line) in known)
     ]
     if not candidates:
         problem = "has no commas, semicolons, tabs, bars or spaces between its columns" if data.strip() else "is empty"
-        raise InputError(f"{source} {problem}.")
+        raise InputError(f"{source} {problem}." + " A single column needs its name as a header." * may_be_single)
 
     def merit(candidate: tuple[int, str, list[str]]) -> float:
         _, separator, cells = candidate

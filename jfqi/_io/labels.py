@@ -119,14 +119,17 @@ def _join(entries: list[Coded]) -> Coded:
     return Coded(Names(tuple(labels)), np.split(ids, len(entries[0].ids)))
 
 
-def state_columns(sheet: Sheet, parts: Parts, as_labels: bool) -> tuple[Sheet, list[list[str]]]:
-    """A column for each entry of the state, and in the same order of the next state, if there is one.
+def label_columns(parts: Parts) -> list[str]:
+    """The columns that make a state's label: by name unless the user chose their order, so as to suit every file."""
+    return parts["state"] if "state" in parts.named else sorted(parts["state"])
 
-    The entries of a label go by name unless the user chose their order, so that it is the same in every file.
-    """
+
+def state_columns(sheet: Sheet, parts: Parts, as_labels: bool) -> tuple[Sheet, list[list[str]]]:
+    """A column for each entry of the state, and in the same order of the next state, if there is one."""
     pairs = list(zip(*filter(None, (parts["state"], parts["next_state"])), strict=True))
-    if as_labels and "state" not in parts.named:
-        pairs.sort()
+    if as_labels:
+        order = label_columns(parts)
+        pairs.sort(key=lambda pair: order.index(pair[0]))
     entries: list[tuple[str, ...]] = []
     for pair in pairs:
         sides = []

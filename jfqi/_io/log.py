@@ -10,7 +10,7 @@ from jfqi._base import Float, InputError
 from jfqi._base.checks import as_count
 from jfqi._base.errors import option, quoted
 from jfqi._io.files import FilePath, read_sheet
-from jfqi._io.labels import Coded, encode, is_continuous, read_features, require_label, spread_vectors
+from jfqi._io.labels import Coded, encode, is_continuous, label_columns, read_features, require_label, spread_vectors
 from jfqi._io.moves import ALIGNMENTS, Ends, MoveIds, Moves, Visited, read_moves, read_visited, settle_ends
 from jfqi._io.names import CLOCKS, USUAL, ColumnNames, Parts, name_both, plain
 from jfqi._io.order import in_time_order
@@ -205,4 +205,5 @@ def _summarise(
         alignment=moves.alignment,
         columns=tuple((part, tuple(parts[part])) for part in USUAL if parts[part]),
         unused_columns=tuple(dict.fromkeys([*parts.unused, *parts["ignore"], *sheet.unread])),
+        label_columns=None if visited.features else tuple(label_columns(parts)),
     )

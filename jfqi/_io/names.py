@@ -65,9 +65,13 @@ def _values(cells: Any) -> list[Any]:
     return list(cells) if isinstance(cells, Iterable) and not isinstance(cells, str) else [cells]
 
 
+def given_names(named: Mapping[str, ColumnNames]) -> frozenset[str]:
+    return frozenset(plain(name) for names in named.values() for name in listed(names))
+
+
 def known_names(named: Mapping[str, ColumnNames]) -> frozenset[str]:
     """Every plain name by which a header can be told from a title."""
-    return KNOWN | {plain(name) for names in named.values() for name in listed(names)}
+    return KNOWN | given_names(named)
 
 
 def twins(columns: Iterable[str], among: Iterable[str]) -> dict[str, str]:

@@ -36,6 +36,7 @@ class Summary:
         alignment: For steps, where a state's action and reward lie.
         columns: Each part, with the columns that play it.
         unused_columns: The others.
+        label_columns: Those of the state, in the order in which their cells make its label.
     """
 
     rows: int
@@ -54,6 +55,7 @@ class Summary:
     alignment: str | None
     columns: tuple[tuple[str, tuple[str, ...]], ...]
     unused_columns: tuple[str, ...]
+    label_columns: tuple[str, ...] | None
 
     def lines(self) -> list[tuple[str, str]]:
         """Headings and their text, for a person to read."""
