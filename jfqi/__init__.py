@@ -16,6 +16,7 @@ from jfqi._io import from_d3rlpy, from_frame, from_minari, from_mushroom, read_l
 from jfqi._io.log import LogOptions
 from jfqi._io.model import Model
 from jfqi._io.summary import Log, Summary
+from jfqi._learn.estimate import Estimate, estimate
 from jfqi._model.bellman import bellman_backup, greedy_policy
 from jfqi._model.counts import Counts, count
 from jfqi._model.data import Dataset
@@ -48,6 +49,7 @@ __all__ = [
     "Counts",
     "Coverage",
     "Dataset",
+    "Estimate",
     "Evaluation",
     "Fit",
     "FunctionClass",
@@ -86,6 +88,7 @@ __all__ = [
     "definitions",
     "empirical_loss",
     "empirical_update",
+    "estimate",
     "evaluate",
     "fqi",
     "from_d3rlpy",

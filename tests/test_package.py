@@ -18,7 +18,7 @@ LAYERS = [
     ["_classes", "regressors"],
     ["bounds", "_online"],
     ["_theory", "_trust"],
-    ["_replicate"],
+    ["_replicate", "_learn"],
     ["plots", "_io"],
     ["_cli"],
     ["__init__", "__main__"],

@@ -208,7 +208,7 @@ def _merge(cells: _Cells, shape: tuple[int, int]) -> _Cells:
     if _is_crowded(shape, len(pair)):
         distinct = np.arange(size)
     elif xp is np:
-        slot, order = _sort(np.asarray(slot), size)
+        slot, order = sort_cells(np.asarray(slot), size)
         fresh = np.append(True, slot[1:] != slot[:-1])
         distinct = slot[fresh]
         slot = np.cumsum(fresh) - 1
@@ -232,7 +232,7 @@ def _merge(cells: _Cells, shape: tuple[int, int]) -> _Cells:
     return _Cells(pair.astype(np.int32), target.astype(np.int32), total[kept], mean[kept], spread)
 
 
-def _sort(cell: np.ndarray, cells: int) -> tuple[np.ndarray, np.ndarray]:
+def sort_cells(cell: np.ndarray, cells: int) -> tuple[np.ndarray, np.ndarray]:
     """The sorted cells and their order. Sorting bare integers, with the row in the low bits, beats `argsort`."""
     bits = len(cell).bit_length()
     if cells << bits >= 2**63:

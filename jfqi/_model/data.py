@@ -22,6 +22,7 @@ class Dataset:
         next_state: Like `state`. It is never read where `done` holds.
         done: Whether the episode truly ended; by default never. A time limit is not an ending.
         episode: The episode of each row, with an episode's rows in order; None for independent rows.
+        propensity: The chance with which the behaviour chose each row's action; None if it was not logged.
         allowed: For ids, the pairs that may enter a max; None for all. `sample` and `rollout` copy it from the model.
         labels: What the ids and features stand for. The readers set them, and so does sampling from a read model.
 
@@ -35,6 +36,7 @@ class Dataset:
     next_state: Array
     done: Bool[Array, " n"] = None  # type: ignore[assignment]
     episode: Int[Array, " n"] | None = None
+    propensity: Float[Array, " n"] | None = dataclasses.field(default=None, kw_only=True)
     allowed: PairMask | None = dataclasses.field(default=None, kw_only=True)
     labels: Labels = static(default=Labels(), kw_only=True, repr=False)
 
@@ -80,6 +82,12 @@ class Dataset:
                 require_finite(name, columns[name])
         if self.episode is not None:
             columns["episode"] = as_ids("episode", column("episode"))
+        if self.propensity is not None:
+            chance = columns["propensity"] = column("propensity").astype(np.float64)
+            checks.require(
+                (chance > 0) & (chance <= 1),
+                lambda row: f"propensity[{row}] is {chance[row]}; it must be a probability above 0.",
+            )
         if self.allowed is not None:
             columns["allowed"] = as_flags("allowed", self.allowed)
         return columns
@@ -98,8 +106,9 @@ class Dataset:
 
     def take(self, rows: ArrayLike | slice) -> Self:
         """The log made of the given rows: a slice, indices or a mask. Labels and a file's summary are kept."""
-        names = ("state", "action", "reward", "next_state", "done", *["episode"] * (self.episode is not None))
-        return dataclasses.replace(self, **{name: getattr(self, name)[rows] for name in names})
+        names = ("state", "action", "reward", "next_state", "done", "episode", "propensity")
+        columns = {name: getattr(self, name) for name in names}
+        return dataclasses.replace(self, **{name: kept[rows] for name, kept in columns.items() if kept is not None})
 
     def in_ids_of(self, labels: Labels, shape: tuple[int, int], owner: str) -> Self:
         """The same rows under other labels, those of `owner`, which has (S, A) pairs."""

@@ -29,21 +29,31 @@ def plan(on_device: Planner, on_host: Planner, mdp: MDP, *tables: Array, valid: 
 
     No derivative passes through here.
     """
-    moves, odds = mdp.outcomes.cached("split", lambda: split(mdp.outcomes))
-    gamma = as_array(mdp.gamma, np.float64).reshape(1, 1)
-    suffered = rounding_of(moves.probability, mdp.mean_reward, mdp.gamma)
-    steps = Steps(odds, as_array(mdp.mean_reward, np.float64), as_array(mdp.allowed), gamma, suffered)
+    moves, steps = _moves_and_steps(mdp)
     if not is_concrete(steps, tables):
-        steps = dataclasses.replace(steps, gamma=spoil(valid, gamma))
+        steps = dataclasses.replace(steps, gamma=spoil(valid, steps.gamma))
         return _plan_traced(on_device, on_host, steps, moves.transitions(), moves.entries()[:3], tables)
     if steps.suits_device and not _is_corridor(moves):
         with jax.core.eval_context():
-            operator, odds = moves.cached("device", lambda: resident((moves.transitions(), odds)))
+            operator, odds = moves.cached("device", lambda: resident((moves.transitions(), steps.odds)))
             answer = jax.tree.map(np.asarray, on_device(dataclasses.replace(steps, odds=odds), operator, *tables))
         if answer.verdict[0] == Verdict.SOLVED:
             return answer
+    return plan_on_host(on_host, mdp, *tables)
+
+
+def plan_on_host(on_host: Planner, mdp: MDP, *tables: Array) -> Answer:
+    """Compiles nothing, which suits a concrete model that is solved once."""
+    moves, steps = _moves_and_steps(mdp)
     steps, tables = jax.tree.map(np.asarray, (steps, tables))
     return on_host(steps, moves.cached("matrix", lambda: as_matrix(moves.entries())), *tables)
+
+
+def _moves_and_steps(mdp: MDP) -> tuple[Outcomes, Steps]:
+    moves, odds = mdp.outcomes.cached("split", lambda: split(mdp.outcomes))
+    gamma = as_array(mdp.gamma, np.float64).reshape(1, 1)
+    suffered = rounding_of(moves.probability, mdp.mean_reward, mdp.gamma)
+    return moves, Steps(odds, as_array(mdp.mean_reward, np.float64), as_array(mdp.allowed), gamma, suffered)
 
 
 def _is_corridor(outcomes: Outcomes) -> bool:

@@ -1,0 +1,168 @@
+"""Estimates of values, each with what every independent unit of the log adds to its error."""
+
+import dataclasses
+import functools
+from typing import NamedTuple, Self
+
+import numpy as np
+
+from jfqi._base import Bool, Float, checks
+from jfqi._learn.chain import Chain
+from jfqi._learn.counted import ByPair, ByState, Cells, Counted
+from jfqi._learn.posterior import noise_of, posterior
+from jfqi._learn.units import Units
+from jfqi._model.data import Dataset, require_log
+
+# A loop with no way out is believed once it has this many rows.
+_LEAST_LOOP_ROWS = 5
+
+
+class Valuation(NamedTuple):
+    """An estimate in units of `Cells.scale`.
+
+    Attributes:
+        influence: What each unit adds to its error.
+        variance: Of the errors that the influences cannot show.
+        below: How far the truth may lie below it for reasons other than chance.
+        above: Likewise.
+        unsupported: The share of the policy's visits that have no rows.
+        endless: Whether the policy can loop for ever, at γ = 1, and be paid or charged for it.
+    """
+
+    value: float
+    influence: Float[np.ndarray, " U"]
+    variance: float = 0.0
+    below: float = 0.0
+    above: float = 0.0
+    unsupported: float = 0.0
+    endless: bool = False
+
+
+class Course(NamedTuple):
+    """Where a policy goes in the counted model. Where it has no rows, the logged behaviour stands in.
+
+    Attributes:
+        flow: The discounted number of times that each pair is played.
+        missing: The same for each state's choices that have no rows.
+    """
+
+    chain: Chain
+    flow: ByPair
+    missing: ByState
+
+    @property
+    def unsupported(self) -> float:
+        unknown = self.missing @ (self.chain.model.state_rows == 0)
+        return float(self.missing.sum() / (self.flow.sum() + unknown))
+
+    @property
+    def endless(self) -> bool:
+        model = self.chain.model
+        return bool(self.flow @ (self.chain.stopped[model.cells.state] & (model.reward != 0)) > 1e-9)
+
+
+@dataclasses.dataclass(frozen=True)
+class Evidence:
+    """A log of state ids, ready to value policies."""
+
+    log: Dataset
+    cells: Cells
+    units: Units
+    model: Counted
+
+    @classmethod
+    def of(cls, log: Dataset, gamma: float) -> Self:
+        require_log(log)
+        checks.require_concrete("Learning and estimating run on the host", log, gamma)
+        cells = Cells.of(log)
+        return cls(log, cells, Units.of(log), Counted.of(cells, float(checks.as_gamma(gamma))))
+
+    @functools.cached_property
+    def start(self) -> ByState:
+        return np.bincount(self.log.state[self.units.starts], minlength=self.cells.shape[0]) / len(self.units.starts)
+
+    def course(self, shares: ByPair, doubting: bool = True) -> Course:
+        """`shares` is the policy's chance of each tried pair. A loop of very few rows is an accident, if `doubting`."""
+        model = self.model
+        state = self.cells.state
+        lacking = np.maximum(1 - self.cells.by_state(shares), 0)
+        lacking[lacking < checks.SUM_TOLERANCE] = 0
+        chain = Chain(model, shares + lacking[state] * model.behaviour)
+        if doubting and model.varies.any():
+            trap = chain.traps[state]
+            rows = np.bincount(trap + 1, chain.shares * model.rows)[trap + 1]
+            is_accident = (trap >= 0) & (rows < _LEAST_LOOP_ROWS)
+            if (shares * is_accident).any():
+                return self.course(shares * ~is_accident, False)
+        visits = chain.occupancy(self.start)
+        return Course(chain, visits[state] * chain.shares, visits * lacking)
+
+    def from_starts(self, values: ByState, among: Bool[np.ndarray, " n"] | None = None) -> Float[np.ndarray, " U"]:
+        """What each unit adds to the mean of `values` over the start states, beyond its expected value."""
+        starts = self.units.starts if among is None else self.units.starts[among[self.units.starts]]
+        excess = values[self.log.state[starts]] - self.start @ values
+        return self.units.total(excess / len(self.units.starts), starts)
+
+    def from_rows(
+        self, flow: ByPair, q: ByPair, values: ByState, rows: np.ndarray | slice = slice(None)
+    ) -> Float[np.ndarray, " U"]:
+        """Each unit's sum of the errors r + γ V(s′) − Q(s, a) of `rows`, weighted by the flow through each row."""
+        cells = self.cells
+        cell = cells.cell[rows]
+        onward = self.model.gamma * np.append(values, 0)[cells.target] - q[cells.pair]
+        errors = (cells.reward[rows] + onward[cell]) * (flow / self.model.mass)[cells.pair][cell]
+        return self.units.total(errors if cells.weight is None else errors * cells.weight[rows], rows)
+
+    def reach(self, values: ByState) -> float:
+        """The range of the targets."""
+        cells = self.cells
+        return float(np.ptp(self.model.cell_reward + self.model.gamma * np.append(values, 0)[cells.target]))
+
+    def valuation(self, shares: ByPair) -> Valuation:
+        """The value in the counted model, which no choice of policy has inflated if the policy came from elsewhere."""
+        model = self.model
+        course = self.course(shares)
+        values = course.chain.values(model.reward)
+        influence = self.from_starts(values) + self.from_rows(course.flow, model.backup(values), values)
+        # A pair's rows miss one row's worth of variance around their own mean.
+        variance = noise_of(model, values) @ (course.flow / model.number) ** 2
+        doubt, allowance = self.ignorance(course.missing, values)
+        value = float(self.start @ values)
+        return Valuation(value, influence, variance + doubt, allowance, allowance, course.unsupported, course.endless)
+
+    def ignorance(self, missing: ByState, values: ByState) -> tuple[float, float]:
+        """A variance and an allowance for the choices that have no rows.
+
+        Each may be worth anything in the range of the targets, and all may be off alike by a usual gap between actions.
+        """
+        if not missing.any():
+            return 0.0, 0.0
+        reach = self.reach(values)
+        usual_gap = np.sqrt(posterior(self.model, values).diversity.mean())
+        gap = np.where(self.model.state_rows > 0, usual_gap, reach)
+        return float(missing @ missing) * reach**2 / 4, float(missing @ gap)
+
+    @functools.cached_property
+    def behaviour(self) -> Valuation:
+        """The episodes' mean return, with the model's value for what follows a cut. Without episodes, the model's."""
+        units = self.units
+        if self.cells.weight is not None:
+            unweighted = dataclasses.replace(self.cells, weight=None)
+            return Evidence(self.log, unweighted, units, Counted.of(unweighted, self.model.gamma)).behaviour
+        if units.step is None or units.cuts is None:
+            return self.valuation(self.model.behaviour)
+        model = self.model
+        returns = units.total(self.cells.reward * (model.gamma ** np.arange(units.step.max() + 1))[units.step])
+        later = np.zeros(units.count)
+        endless = False
+        if len(units.cuts):
+            chain = Chain(model, model.behaviour)
+            values = chain.values(model.reward)
+            weight = model.gamma ** (units.step[units.cuts] + 1.0)
+            reached = self.log.next_state[units.cuts]
+            returns += units.total(weight * values[reached], units.cuts)
+            visits = chain.occupancy(np.bincount(reached, weight, len(values)) / units.count)
+            course = Course(chain, visits[self.cells.state] * model.behaviour, 0 * visits)
+            later = self.from_rows(course.flow, model.backup(values), values)
+            endless = course.endless
+        return Valuation(float(returns.mean()), (returns - returns.mean()) / units.count + later, endless=endless)
