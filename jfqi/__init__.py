@@ -31,6 +31,7 @@ from jfqi._search.closure import Closure
 from jfqi._search.function_class import FunctionClass, Member, Update
 from jfqi._search.problem import Norm
 from jfqi._search.storage import ShardedClass, shard
+from jfqi._sharp import Guarantee, Step, TooLarge, guarantee
 from jfqi._theory.analysis import Analysis, analyze
 from jfqi._theory.coverage import Coverage, concentrability
 from jfqi._theory.occupancy import occupancy, weighted_norm
@@ -54,6 +55,7 @@ __all__ = [
     "Fit",
     "FunctionClass",
     "GridClass",
+    "Guarantee",
     "InputError",
     "Labels",
     "Learned",
@@ -69,7 +71,9 @@ __all__ = [
     "ShardedClass",
     "Solution",
     "Status",
+    "Step",
     "Summary",
+    "TooLarge",
     "Update",
     "ValueEstimate",
     "Witness",
@@ -96,6 +100,7 @@ __all__ = [
     "from_minari",
     "from_mushroom",
     "greedy_policy",
+    "guarantee",
     "linear_class",
     "monte_carlo",
     "occupancy",

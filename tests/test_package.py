@@ -16,7 +16,7 @@ LAYERS = [
     ["_planning", "_search", "problems"],
     ["_exact", "_fqi", "_grid", "definitions"],
     ["_classes", "regressors"],
-    ["bounds", "_online"],
+    ["bounds", "_online", "_sharp"],
     ["_theory", "_trust"],
     ["_replicate", "_learn"],
     ["plots", "_io"],

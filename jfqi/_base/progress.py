@@ -3,7 +3,7 @@
 from typing import Any
 
 
-def progress(total: int, name: str, unit: str) -> Any:
+def progress(total: int | None, name: str, unit: str) -> Any:
     """It appears after a second, only on a terminal, and leaves nothing behind."""
     from tqdm import tqdm
 

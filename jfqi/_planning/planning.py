@@ -116,6 +116,12 @@ def fixed_point(mdp: MDP, policy: PolicyLike | None) -> Solution:
     return Solution(q, followed.v, argmax(shares), followed.value, followed.rounding)
 
 
+def loss_of(mdp: MDP, optimum: Solution, v: Values) -> Array:
+    """J* − J, summed state by state: a large value hides no other state's loss, and rounding counts as none."""
+    gap = np.asarray(optimum.v) - v
+    return (mdp.start * namespace(gap).where((gap > optimum.rounding) & (mdp.start > 0), gap, 0)).sum()
+
+
 def horizon_of(mdp: MDP, policy: PolicyLike, horizon: int | None) -> int | None:
     """The checked horizon that is given, or that a policy `[H, S, A]` implies."""
     if horizon is not None:

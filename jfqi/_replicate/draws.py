@@ -11,9 +11,9 @@ from jfqi._base.types import QTable
 from jfqi._model.counts import Counts
 from jfqi._model.mdp import MDP
 from jfqi._model.outcomes import Outcomes
+from jfqi._sharp.rates import MAX_ROWS
 
-# Float64 counts are exact up to here.
-MAX_DRAWS = 2**53
+MAX_DRAWS = MAX_ROWS
 _MOST_TABLE_ENTRIES = 2**23
 
 

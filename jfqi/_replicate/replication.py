@@ -17,17 +17,17 @@ from jfqi._base.progress import progress
 from jfqi._base.records import describe
 from jfqi._classes.attractors import greedy_returns
 from jfqi._exact import ClassLike
-from jfqi._fqi.fqi import MAX_ITERATIONS
 from jfqi._fqi.functions import QLike, first_table
 from jfqi._model.bellman import on_allowed
 from jfqi._model.graphs import transition_matrix
 from jfqi._model.mdp import MDP, as_rho, require_mdp
-from jfqi._planning.planning import solve
-from jfqi._replicate.draws import MAX_DRAWS, Multinomial, possible_rows
+from jfqi._planning.planning import loss_of, solve
+from jfqi._replicate.draws import Multinomial, possible_rows
 from jfqi._replicate.runs import Iterate, Study, run_logs
 from jfqi._search.function_class import Stack
 from jfqi._search.storage import as_class
-from jfqi._theory.assumptions import Assumptions, loss_of, measure, norms, reward_range_of
+from jfqi._sharp.guarantee import as_iterations, as_sizes
+from jfqi._theory.assumptions import Assumptions, measure, norms, reward_range_of
 
 MAX_LOGS = 2**26
 MAX_CLASS_ENTRIES = 2**27
@@ -107,11 +107,10 @@ def replicate(
     require_mdp(mdp)
     checks.require_concrete("A replication draws its logs on the host", key, mdp, F, n, rho, init)
     checks.require_key(key)
-    sizes = _as_sizes(n)
+    sizes = as_sizes(n)
     delta = checks.as_delta(delta)
-    iterations = checks.as_count("iterations", iterations)
+    iterations = as_iterations(iterations)
     repeats = checks.as_count("repeats", repeats)
-    checks.require_at_most("iterations", iterations, MAX_ITERATIONS)
     checks.require_at_most("The number of logs", len(sizes) * repeats, MAX_LOGS)
     if mesh is not None and not (isinstance(mesh, Mesh) and not mesh.is_multi_process):
         raise InputError(f"mesh must be a jax.sharding.Mesh of this process's devices; got {mesh!r}.")
@@ -157,17 +156,6 @@ def replicate(
         bound_failures=(suboptimality > bound[:, None]).mean(1),
         assumptions=known,
     )
-
-
-def _as_sizes(n: ArrayLike) -> Int[np.ndarray, " K"]:
-    sizes = np.atleast_1d(checks.as_numbers("n", n))
-    if sizes.ndim > 1 or sizes.size == 0:
-        raise InputError(f"n has shape {sizes.shape}, but must be one size or a list of them.")
-    checks.require(
-        (sizes >= 1) & (sizes <= MAX_DRAWS) & (sizes == np.floor(sizes)),
-        lambda k: f"n holds {sizes[k]}; each size must be a whole number from 1 to 2^53.",
-    )
-    return sizes.astype(np.int64)
 
 
 def _run_all(

@@ -21,11 +21,11 @@ from jfqi._model.data import Dataset
 from jfqi._model.graphs import reachable_states
 from jfqi._model.mdp import MDP, require_mdp
 from jfqi._model.policy import PolicyLike
-from jfqi._planning.planning import Solution, evaluate, solve
+from jfqi._planning.planning import Solution, evaluate, loss_of, solve
 from jfqi._search.function_class import FunctionClass
 from jfqi._search.storage import as_class
 from jfqi._theory import uniform
-from jfqi._theory.assumptions import Assumptions, backups_of, loss_of, measure, norms, reward_range_of
+from jfqi._theory.assumptions import Assumptions, backups_of, measure, norms, reward_range_of
 from jfqi._theory.evidence import Evidence, examine
 from jfqi._theory.ladder import Comparison, Path, coverage_rungs
 

@@ -5,16 +5,14 @@ from functools import partial
 import numpy as np
 
 from jfqi import bounds
-from jfqi._base import Array, ArrayLike, Float, InputError, Scalar, record
+from jfqi._base import ArrayLike, Float, InputError, Scalar, record
 from jfqi._base.loops import in_padded_blocks, power_of_two
 from jfqi._base.packing import Use
-from jfqi._base.precision import namespace
-from jfqi._base.types import QStack, QTable, Values
+from jfqi._base.types import QStack, QTable
 from jfqi._exact import check_closure
 from jfqi._model.bellman import Bellman, on_allowed, state_values
 from jfqi._model.mdp import MDP, as_rho
 from jfqi._model.ranges import as_range, highest_return, lowest_return
-from jfqi._planning.planning import Solution
 from jfqi._search.closure import Closure
 from jfqi._search.function_class import FunctionClass, visit_part
 from jfqi._search.problem import Norm
@@ -101,12 +99,6 @@ def reward_range_of(mdp: MDP, declared: ArrayLike | None = None) -> Float[np.nda
     if span[0] > paid[0] or span[1] < paid[1]:
         raise InputError(f"reward_range is {span}, but the model pays from {paid[0]} to {paid[1]}; widen it.")
     return np.array(span)
-
-
-def loss_of(mdp: MDP, optimum: Solution, v: Values) -> Array:
-    """J* − J, summed state by state: a large value hides no other state's loss, and rounding counts as none."""
-    gap = np.asarray(optimum.v) - v
-    return (mdp.start * namespace(gap).where((gap > optimum.rounding) & (mdp.start > 0), gap, 0)).sum()
 
 
 def block_rows(mdp: MDP) -> int:
