@@ -75,7 +75,8 @@ def read_policy(path):
 
 def main():
     row = table(
-        f"jfqi fit: {ROWS:,} rows, {STATES:,} states, {ACTIONS} actions, gamma {GAMMA} (target: 15 s and 3 GB)",
+        f"jfqi fit --regressor table: {ROWS:,} rows, {STATES:,} states, {ACTIONS} actions, gamma {GAMMA} "
+        "(target: 30 s and 3 GB, estimate included)",
         *("log", "jfqi s", "jfqi GB", "pandas + SciPy s", "pandas + SciPy GB", "largest gap in value"),
     )
     with tempfile.TemporaryDirectory() as folder:
@@ -91,7 +92,7 @@ def main():
                 f"from benchmarks.files import write_log; write_log({str(log)!r}, {successors}, {text})",
                 *sys.argv,
             )
-            cost = run("-m", "jfqi", "fit", log, "--gamma", GAMMA, "--out", ours)
+            cost = run("-m", "jfqi", "fit", log, "--gamma", GAMMA, "--regressor", "table", "--out", ours)
             peer_cost = run("-c", PEER, log, GAMMA, theirs)
             found, expected = read_policy(ours), read_policy(theirs)
             assert found.keys() == expected.keys()

@@ -17,6 +17,9 @@ from jfqi._io.log import LogOptions
 from jfqi._io.model import Model
 from jfqi._io.summary import Log, Summary
 from jfqi._learn.estimate import Estimate, estimate
+from jfqi._learn.learn import learn, load_policy
+from jfqi._learn.lookup import LookupPolicy
+from jfqi._learn.policy import Policy
 from jfqi._model.bellman import bellman_backup, greedy_policy
 from jfqi._model.counts import Counts, count
 from jfqi._model.data import Dataset
@@ -61,9 +64,11 @@ __all__ = [
     "Learned",
     "Log",
     "LogOptions",
+    "LookupPolicy",
     "Member",
     "Model",
     "Norm",
+    "Policy",
     "QFunction",
     "Realizability",
     "Replication",
@@ -101,7 +106,9 @@ __all__ = [
     "from_mushroom",
     "greedy_policy",
     "guarantee",
+    "learn",
     "linear_class",
+    "load_policy",
     "monte_carlo",
     "occupancy",
     "perturbed_class",

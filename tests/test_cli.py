@@ -68,7 +68,7 @@ def test_fit_gives_the_fixed_point_of_the_table(run):
     random = np.random.default_rng(0)
     columns = [random.integers(size, size=60) for size in (20, 3, 7, 23)] + [random.random(60) < 0.1]
     run(
-        "fit in.csv --gamma 0.9 --out out.csv",
+        "fit in.csv --gamma 0.9 --out out.csv --regressor table",
         "s,a,r,sp,done\n" + "".join(f"{s},{a},{r - 3},{t},{done}\n" for s, a, r, t, done in zip(*columns, strict=True)),
     )
     log = jfqi.read_log("in.csv")

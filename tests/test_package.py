@@ -18,8 +18,9 @@ LAYERS = [
     ["_classes", "regressors"],
     ["bounds", "_online", "_sharp"],
     ["_theory", "_trust"],
-    ["_replicate", "_learn"],
+    ["_replicate"],
     ["plots", "_io"],
+    ["_learn"],
     ["_cli"],
     ["__init__", "__main__"],
 ]

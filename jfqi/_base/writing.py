@@ -38,14 +38,18 @@ def to_json(value: Any) -> str:
     return json.dumps(plain(value), indent=2, allow_nan=False)
 
 
+def require_regular(path: str | Path) -> None:
+    if Path(path).exists() and not Path(path).is_file():
+        raise InputError(f"{path} is not a regular file; give the name of a file to write.")
+
+
 def write_whole(writers: Writers) -> None:
     """Each writer fills a draft with its file's suffix. No file is replaced until every draft is on the disk."""
     drafts: dict[str | Path, Path] = {}
     with unwinding:
         try:
             for path, write in writers.items():
-                if Path(path).exists() and not Path(path).is_file():
-                    raise InputError(f"{path} is not a regular file; give the name of a file to write.")
+                require_regular(path)
                 target = Path(path).resolve()
                 draft = drafts[path] = target.with_name(f".jfqi-{secrets.token_hex(6)}{target.suffix}")
                 draft.touch(exist_ok=False)

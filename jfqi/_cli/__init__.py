@@ -20,6 +20,8 @@ _COMMANDS = {
     "analyze": "run FQI on a known model, and compare what happened with what the theory promises",
     "solve": "find the optimal policy of a model file",
     "fit": "learn a policy from a log file",
+    "act": "choose an action for each row of a file, with a saved policy",
+    "evaluate": "estimate a policy's value, and its gain over the logged behaviour, from a log file",
 }
 
 

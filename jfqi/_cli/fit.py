@@ -1,41 +1,59 @@
 """`jfqi fit`: a policy from a log file."""
 
 import argparse
-import dataclasses
 import decimal
+from pathlib import Path
 from typing import Any
 
-import numpy as np
-
-from jfqi._base import Array, InputError
-from jfqi._base.checks import as_gamma
-from jfqi._cli.inputs import LOG, add_reading_options, load_log, refuse_options
-from jfqi._cli.policy import Columns, add_policy_options, labelled, present, require_writable
-from jfqi._fqi.fitter import Learner
-from jfqi._fqi.fqi import fqi
-from jfqi._fqi.result import Fit
+from jfqi._base import InputError
+from jfqi._base.checks import as_gamma, optional_import
+from jfqi._base.writing import Writers, to_json
+from jfqi._cli import figures
+from jfqi._cli.inputs import LOG, add_gamma, add_reading_options, load_log, refuse_options, summary_data
+from jfqi._cli.policy import (
+    Columns,
+    add_output_options,
+    csv_writer,
+    labelled,
+    present,
+    require_replaceable,
+    require_writable,
+)
+from jfqi._cli.verdict import estimate_data, estimate_facts
+from jfqi._io.files import FORMATS
 from jfqi._io.log import read_scored
 from jfqi._io.model import start_law
 from jfqi._io.summary import Log
-from jfqi._model.counts import Counts, count
+from jfqi._learn.learn import REGRESSORS, learn
+from jfqi._learn.lookup import LookupPolicy
+from jfqi._learn.policy import Method, Policy
 from jfqi._model.ranges import require_faithful
-from jfqi._planning.planning import solve
 from jfqi._trust.certificate import Certificate, certify
-from jfqi.regressors import KNN, Kernel, Table
+from jfqi.regressors import KNN
 
-_MOST_ITERATIONS = 1_000_000
-# Undiscounted values may never settle, and the user should learn so soon.
-_MOST_UNDISCOUNTED_ITERATIONS = 10_000
+_REPORT = ("report.png", "report.json", "states.csv")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("log", metavar="LOG", help="transitions, or steps in episodes")
-    add_policy_options(parser)
-    parser.add_argument("--iterations", type=int, metavar="K", help="stop after K fits (default: at convergence)")
+    add_gamma(parser)
+    add_output_options(parser, "the policy")
+    parser.add_argument(
+        "--regressor",
+        choices=REGRESSORS,
+        default="auto",
+        help="auto (the default) allows for noise if states are labels, and is kernel if they are features; "
+        "table is the textbook table",
+    )
+    parser.add_argument("--iterations", type=int, metavar="K", help="stop the textbook algorithm after K fits")
+    parser.add_argument("--seed", type=int, default=0, help="for the estimate's folds, and for mlp (default: 0)")
+    group = parser.add_argument_group("if states are labels")
+    group.add_argument("--save", metavar="POLICY", help="write the whole policy to this file, for jfqi act")
+    group.add_argument("--report", type=Path, metavar="DIR", help=f"write {', '.join(_REPORT)} there")
     group = parser.add_argument_group("if states are features")
     group.add_argument("--score", metavar="FILE", help="the states to choose actions for (default: the log's own)")
-    group.add_argument("--neighbours", type=int, metavar="K", help="average K neighbours (default: a kernel smoother)")
-    group = parser.add_argument_group("if states are labels: bounds on the policy's true value")
+    group.add_argument("--neighbours", type=int, metavar="K", help="use knn, with K neighbours")
+    group = parser.add_argument_group("if states are labels: guaranteed bounds on the policy's true value")
     span: dict[str, Any] = {"type": float, "nargs": 2, "metavar": ("LO", "HI")}
     group.add_argument("--reward-range", **span, help="of any reward that can ever be paid")
     group.add_argument("--value-range", **span, help="of any return; needed at gamma 1")
@@ -45,82 +63,92 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
+    _check_options(arguments)
+    log = load_log(arguments)
+    if log.has_features:
+        reason = "needs states that are labels, but these were read as features (see --states-are)"
+        refuse_options(arguments, ("save", "report", "reward_range"), reason)
+    else:
+        reason = "needs states that are features, but these were read as labels (see --states-are)"
+        refuse_options(arguments, ("score", "neighbours"), reason)
+    scored = log.state
+    if arguments.score is not None:
+        scored = read_scored(arguments.score, log.features, arguments.encoding, arguments.decimal)
+    regressor = arguments.regressor if arguments.neighbours is None else KNN(arguments.neighbours)
+    policy = learn(log, arguments.gamma, regressor=regressor, seed=arguments.seed, iterations=arguments.iterations)
+
+    facts = [*log.summary.lines(), ("fit", _progress(policy.method))]
+    data = summary_data(log) | vars(policy.method) | estimate_data(policy.estimate)
+    if not isinstance(policy, LookupPolicy):
+        present(arguments, _scored(policy, scored), facts, data, closing=estimate_facts(policy.estimate))
+        return
+    facts.append(("other states", f"a state that the log never acts in gets the action {policy.fallback!r}"))
+    data |= {"fallback": policy.fallback, "save": arguments.save}
+    if arguments.reward_range:
+        certificate = _certify(log, policy, arguments)
+        facts += _bounds(certificate)
+        data["certificate"] = {name: getattr(certificate, name) for name in _CERTIFIED}
+    files: Writers = {}
+    closing = []
+    if arguments.save is not None:
+        files[arguments.save] = policy.write
+        closing.append(("saved", f"the whole policy is in {arguments.save}"))
+    if arguments.report is not None:
+        files |= _report(policy, data, arguments)
+        closing.append(("report", f"{', '.join(_REPORT)} are in {arguments.report}"))
+    table = labelled(log.labels, policy.action, policy.value, policy.is_seen)
+    present(arguments, table, facts, data, files=files, closing=closing + estimate_facts(policy.estimate))
+
+
+def _check_options(arguments: argparse.Namespace) -> None:
+    """Finds what can be found before the work is done."""
     require_writable(arguments.out, arguments.log, arguments.score)
     as_gamma(arguments.gamma)
     if arguments.reward_range is None:
         refuse_options(arguments, ("value_range", "delta", "start"), "is for the bounds, which need --reward-range")
-    log = load_log(arguments)
-    facts = log.summary.lines()
-    data = dataclasses.asdict(log.summary) | {"columns": dict(log.summary.columns)}
-    certificate = None
-    if log.has_features:
-        reason = "needs states that are labels, but these were read as features (see --states-are)"
-        refuse_options(arguments, ("reward_range",), reason)
-        policy, method = _fit_features(log, arguments)
-    else:
-        reason = "needs states that are features, but these were read as labels (see --states-are)"
-        refuse_options(arguments, ("score", "neighbours"), reason)
-        counts = count(log)
-        actions, values, method = _fit_table(counts, arguments)
-        policy = labelled(log.labels, actions, values, np.any(counts.visits, axis=1))
-        if arguments.reward_range:
-            certificate = _certify(log, actions, arguments)
-    facts.append(("fit", f"{method['regressor']} at gamma {arguments.gamma:.10g}: {_progress(method)}"))
-    data |= {"gamma": arguments.gamma, **method}
-    if certificate is not None:
-        facts += _bounds(certificate)
-        data["certificate"] = {name: getattr(certificate, name) for name in _CERTIFIED}
-    present(arguments, policy, facts, data)
+    if arguments.regressor not in ("auto", "knn"):
+        refuse_options(arguments, ("neighbours",), "is for --regressor knn")
+    outputs = [arguments.out, arguments.save]
+    if arguments.save is not None:
+        require_replaceable(arguments.save, arguments.log)
+        if FORMATS.get(Path(arguments.save).suffix.lower()) == "CSV":
+            raise InputError(f"{arguments.save}: --save writes no CSV; --out does. Give a name such as policy.jfqi.")
+    if (folder := arguments.report) is not None:
+        optional_import("matplotlib", "plot")
+        if not next(path for path in (folder, *folder.resolve().parents) if path.exists()).is_dir():
+            raise InputError(f"{folder} is not a folder; --report names the folder to write into.")
+        outputs += [folder, *(folder / name for name in _REPORT)]
+        for name in _REPORT if folder.exists() else ():
+            require_replaceable(folder / name, arguments.log)
+    targets = [Path(path).resolve() for path in outputs if path is not None]
+    if twice := [target for target in targets if targets.count(target) > 1]:
+        raise InputError(f"{twice[0]} would be written twice; give --out, --save and --report different names.")
 
 
-def _fit_table(counts: Counts, arguments: argparse.Namespace) -> tuple[Array, Array, dict[str, Any]]:
-    """Each state's action and value, and how the fit went."""
-    if arguments.iterations is not None:
-        fit = _iterate(Table(), counts, arguments)
-        return fit.policy, fit.q.max(1), _method("table", fit)
-    # The table converges to the optimum of the counted model. Policy iteration gets there in a few steps,
-    # and at gamma 1 its policy ends its episodes, which a greedy one may not.
-    solution = solve(Table().bind(counts, arguments.gamma).counted.mdp)
-    return solution.policy, solution.v, {"regressor": "table", "status": "converged", "iterations": None}
+def _scored(policy: Policy, states: Any) -> Columns:
+    names = [f"state {name}" if name in ("action", "value") else name for name in policy.labels.features]
+    table: Columns = dict(zip(names, states.T.tolist(), strict=True))
+    return table | {"action": policy.act(states).tolist(), "value": policy.values(states).tolist()}
 
 
-def _fit_features(log: Log, arguments: argparse.Namespace) -> tuple[Columns, dict[str, Any]]:
-    states = log.state
-    if arguments.score is not None:
-        states = read_scored(arguments.score, log.features, arguments.encoding, arguments.decimal)
-    k = arguments.neighbours
-    fit = _iterate(Kernel() if k is None else KNN(k), log, arguments)
-    q = fit.predict(states)
-    names = [f"state {name}" if name in ("action", "value") else name for name in log.features]
-    policy: Columns = dict(zip(names, states.T.tolist(), strict=True))
-    policy |= {"action": [log.actions[action] for action in q.argmax(1).tolist()], "value": q.max(1).tolist()}
-    return policy, _method("kernel smoother" if k is None else f"{k} nearest neighbours", fit)
+def _report(policy: LookupPolicy, data: dict[str, Any], arguments: argparse.Namespace) -> Writers:
+    figure = figures.page(policy, Path(arguments.log).name)
+    picture, numbers, table = (arguments.report / name for name in _REPORT)
+    arguments.report.mkdir(parents=True, exist_ok=True)
+    return {
+        picture: lambda draft: figure.savefig(draft, dpi=100, format="png"),
+        numbers: lambda draft: draft.write_text(to_json(data) + "\n", "utf-8"),
+        table: csv_writer(figures.by_state(policy), arguments.verbatim)[0],
+    }
 
 
-def _iterate(regressor: Learner, data: Log | Counts, arguments: argparse.Namespace) -> Fit:
-    given = arguments.iterations is not None
-    most = _MOST_ITERATIONS if arguments.gamma < 1 else _MOST_UNDISCOUNTED_ITERATIONS
-    fit = fqi(regressor, data, arguments.gamma, arguments.iterations if given else most)
-    if fit.status == "diverged":
-        raise InputError("The values grow without bound. Mark the endings, or use a lower --gamma.")
-    if fit.status != "converged" and not given:
-        raise InputError(
-            f"The values did not settle in {int(fit.steps):,} iterations. Use a lower --gamma, "
-            "or take the values after a set number with --iterations."
-        )
-    return fit
+def _progress(method: Method) -> str:
+    status = "converged" if method.status == "converged" else "stopped short of convergence"
+    steps = "" if method.iterations is None else f" after {method.iterations:,} iteration(s)"
+    return f"{method.regressor} at gamma {method.gamma:.10g}: {status}{steps}"
 
 
-def _method(regressor: str, fit: Fit) -> dict[str, Any]:
-    return {"regressor": regressor, "status": str(fit.status), "iterations": int(fit.steps)}
-
-
-def _progress(method: dict[str, Any]) -> str:
-    status = "converged" if method["status"] == "converged" else "stopped short of convergence"
-    return status if method["iterations"] is None else f"{status} after {method['iterations']:,} iteration(s)"
-
-
-def _certify(log: Log, policy: Array, arguments: argparse.Namespace) -> Certificate:
+def _certify(log: Log, policy: Policy, arguments: argparse.Namespace) -> Certificate:
     require_faithful(log)
     if arguments.start is None and log.episode is None:
         raise InputError("The bounds need to know where episodes begin: give --start STATE, or --episode NAME.")

@@ -2,6 +2,7 @@
 
 import argparse
 import csv
+import dataclasses
 from collections.abc import Iterable
 from typing import Any
 
@@ -58,6 +59,11 @@ LOG: dict[str, dict[str, Any]] = _SHARED | {
     "time_limit": {"type": int, "metavar": "STEPS", "help": "episodes of this length were cut; shorter ones ended"},
     "alignment": {"choices": list(ALIGNMENTS), "help": "where a state's action and reward lie, in a log of steps"},
 }
+ROWS: dict[str, dict[str, Any]] = {name: _SHARED[name] for name in ("state", "exact_labels", "encoding")}
+
+
+def add_gamma(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--gamma", type=float, required=True, metavar="G", help="the discount, from 0 to 1")
 
 
 def add_reading_options(parser: argparse.ArgumentParser, options: dict[str, dict[str, Any]]) -> None:
@@ -72,6 +78,10 @@ def load_model(arguments: argparse.Namespace) -> Model:
 
 def load_log(arguments: argparse.Namespace) -> Log:
     return read_log(arguments.log, **_chosen(arguments, LOG))
+
+
+def summary_data(log: Log) -> dict[str, Any]:
+    return dataclasses.asdict(log.summary) | {"columns": dict(log.summary.columns)}
 
 
 def _chosen(arguments: argparse.Namespace, names: Iterable[str]) -> dict[str, Any]:

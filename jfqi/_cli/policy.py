@@ -1,14 +1,14 @@
-"""What `solve` and `fit` share: a policy in the user's labels, shown, written as CSV or given as JSON."""
+"""What `solve`, `fit` and `act` share: a policy in the user's labels, shown, written as CSV or given as JSON."""
 
 import argparse
 import csv
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
 from jfqi._base import Array, InputError
-from jfqi._base.writing import to_json, write_whole
+from jfqi._base.writing import Writers, require_regular, to_json, write_whole
 from jfqi._cli.output import print_facts, printable
 from jfqi._io.files import FORMATS
 from jfqi._model.labels import Labels
@@ -20,10 +20,9 @@ _SHOWN_ROWS = 20
 _FORMULA = re.compile(r"(?![-+]+$|[-+][\d.,]+([eE][-+]?\d+)?%?$)\s*[-+=@＝＋－＠]\s*\S")
 
 
-def add_policy_options(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--gamma", type=float, required=True, metavar="G", help="the discount, from 0 to 1")
-    parser.add_argument("--out", metavar="FILE", help="write the policy to this CSV file")
-    parser.add_argument("--json", action="store_true", help="print JSON, with the policy in it unless --out is given")
+def add_output_options(parser: argparse.ArgumentParser, table: str) -> None:
+    parser.add_argument("--out", metavar="FILE", help=f"write {table} to this CSV file")
+    parser.add_argument("--json", action="store_true", help=f"print JSON, with {table} in it unless --out is given")
     parser.add_argument(
         "--verbatim", action="store_true", help="in the file, put no ' before labels that a spreadsheet would compute"
     )
@@ -33,13 +32,18 @@ def require_writable(out: str | None, *inputs: str | None) -> None:
     """Finds a bad --out before the work is done."""
     if out is None:
         return
+    require_replaceable(out, *inputs)
+    if Path(out).suffix.lower() == ".gz" or FORMATS.get(Path(out).suffix.lower(), "CSV") != "CSV":
+        raise InputError(f"{out}: the policy is written as CSV, so give a name that ends in .csv.")
+
+
+def require_replaceable(out: str | Path, *inputs: str | None) -> None:
     for source in filter(None, inputs):
         if Path(out).exists() and Path(source).exists() and Path(source).samefile(out):
             raise InputError(f"{out} is also an input, and would be overwritten; write to another file.")
-    if Path(out).suffix.lower() == ".gz" or FORMATS.get(Path(out).suffix.lower(), "CSV") != "CSV":
-        raise InputError(f"{out}: the policy is written as CSV, so give a name that ends in .csv.")
     if not Path(out).resolve().parent.is_dir():
         raise InputError(f"cannot write {out}: its folder does not exist.")
+    require_regular(out)
 
 
 def labelled(labels: Labels, policy: Array, value: Array, acts: Array) -> Columns:
@@ -52,27 +56,42 @@ def labelled(labels: Labels, policy: Array, value: Array, acts: Array) -> Column
     }
 
 
-def present(arguments: argparse.Namespace, policy: Columns, facts: list[tuple[str, str]], data: dict[str, Any]) -> None:
-    """Writes the file first, so that nothing is printed of a run that then fails."""
-    guarded = 0 if arguments.out is None else _write(arguments.out, policy, arguments.verbatim)
+def present(
+    arguments: argparse.Namespace,
+    policy: Columns,
+    facts: list[tuple[str, str]],
+    data: dict[str, Any],
+    *,
+    heading: str = "policy",
+    files: Writers | None = None,
+    closing: Sequence[tuple[str, str]] = (),
+) -> None:
+    """Writes --out and any other `files` first, so that nothing is printed of a run that then fails."""
+    files = dict(files or {})
+    guarded = 0
+    if arguments.out is not None:
+        files[arguments.out], guarded = csv_writer(policy, arguments.verbatim)
+    write_whole(files)
     if arguments.json:
         if arguments.out is None:
             rows = zip(*policy.values(), strict=True)
-            data = data | {"policy": [dict(zip(policy, row, strict=True)) for row in rows]}
+            data = data | {heading: [dict(zip(policy, row, strict=True)) for row in rows]}
         print(to_json(data | {"out": arguments.out, "guarded_labels": guarded}))
         return
     print_facts(facts)
     if arguments.out is None:
         _show(policy)
-        return
-    print_facts([("policy", f"{len(policy['value']):,} row(s) written to {arguments.out}")])
+        print(end="\n" * bool(closing))
+    else:
+        print_facts([(heading, f"{len(policy['value']):,} row(s) written to {arguments.out}")])
     if guarded:
         note = f"{guarded:,} would be formulas in a spreadsheet, so each has a ' before it; --verbatim leaves it out"
         print_facts([("guarded labels", note)])
+    print_facts(closing)
 
 
-def _write(path: str, policy: Columns, verbatim: bool) -> int:
-    """Returns how many different labels had to be guarded."""
+def csv_writer(policy: Columns, verbatim: bool) -> tuple[Callable[[Path], None], int]:
+    """A function that writes the table, and how many different labels it has to guard."""
     texts = {cell for column in (policy, *policy.values()) for cell in column if isinstance(cell, str)}
     guarded = {} if verbatim else {text: f"'{text}" for text in texts if _FORMULA.match(text)}
     # Where semicolons or tabs part the columns, a bare label could be split, and its tail computed.
@@ -89,12 +108,13 @@ def _write(path: str, policy: Columns, verbatim: bool) -> int:
             for row in (policy, *zip(*policy.values(), strict=True)):
                 writer.writerow([guarded.get(cell, cell) for cell in row])
 
-    write_whole({path: write})
-    return len(guarded)
+    return write, len(guarded)
 
 
 def _show(policy: Columns) -> None:
     def text(name: str, cell: Any) -> str:
+        if cell is None:
+            return ""
         return f"{cell:.10g}" if isinstance(cell, float) and name not in ("state", "action") else printable(cell)
 
     columns = [[printable(name), *(text(name, cell) for cell in cells[:_SHOWN_ROWS])] for name, cells in policy.items()]

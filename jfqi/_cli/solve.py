@@ -3,14 +3,15 @@
 import argparse
 
 from jfqi._base.errors import quoted
-from jfqi._cli.inputs import MODEL, add_reading_options, load_model
-from jfqi._cli.policy import add_policy_options, labelled, present, require_writable
+from jfqi._cli.inputs import MODEL, add_gamma, add_reading_options, load_model
+from jfqi._cli.policy import add_output_options, labelled, present, require_writable
 from jfqi._planning.planning import solve
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", metavar="MODEL", help="a table of state, action, next state, probability and reward")
-    add_policy_options(parser)
+    add_gamma(parser)
+    add_output_options(parser, "the policy")
     add_reading_options(parser, MODEL)
 
 

@@ -62,6 +62,10 @@ def format_of(path: Path) -> str:
     return kind
 
 
+def names_a_table(path: Path) -> bool:
+    return path.suffix.lower() in (".gz", *FORMATS)
+
+
 def read_sheet(
     path: FilePath, named: Mapping[str, ColumnNames], encoding: str, decimal: str | None, only_named: bool = False
 ) -> Sheet:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from typing import Protocol, runtime_checkable
 
 import numpy as np
 
@@ -10,6 +11,7 @@ from jfqi._learn.counted import ByPair
 from jfqi._learn.evidence import Evidence, Valuation
 from jfqi._learn.units import LEAST_EPISODES
 from jfqi._model.data import Dataset
+from jfqi._model.labels import Labels
 from jfqi._model.policy import Policy, PolicyLike, as_policy
 
 LEAST_ROWS = 30
@@ -74,11 +76,20 @@ class Estimate:
         return "\n".join([*lines, f"{'verdict':<13}{self.verdict}"])
 
 
+@runtime_checkable
+class _Learned(Protocol):
+    """A policy from `learn`, which knows its own log, and has an action for every state."""
+
+    def own_estimate(self, log: Dataset, gamma: float, delta: float) -> Estimate | None: ...
+
+    def table_for(self, labels: Labels, num_states: int) -> Policy: ...
+
+
 def estimate(log: Dataset, gamma: float, policy: PolicyLike, *, delta: float = 0.05) -> Estimate:
     """Estimates a policy's value, and its gain over the logged behaviour, from a log whose states are labels.
 
-    The policy must not have been chosen with this log's rewards, or its value is inflated. For a policy from
-    `learn`, its own `estimate` allows for that.
+    The policy must not have been chosen with this log's rewards, or its value is inflated. A policy from `learn`
+    recognises the very log that it came from, and then gives its own `estimate`, which allows for that.
 
     Args:
         log: Episodes, whole or cut, or rows in no order. Its propensities are used if it has any.
@@ -95,9 +106,14 @@ def estimate(log: Dataset, gamma: float, policy: PolicyLike, *, delta: float = 0
     """
     delta = checks.as_delta(delta)
     evidence = Evidence.of(log, gamma)
+    rule = as_policy(policy)
+    if isinstance(rule, _Learned):
+        if own := rule.own_estimate(log, gamma, delta):
+            return own
+        rule = rule.table_for(log.labels, evidence.cells.shape[0])
     if reason := objection(evidence):
         return refusal(evidence, reason, delta)
-    return summarise(evidence, evidence.valuation(_shares(evidence, as_policy(policy))), delta)
+    return summarise(evidence, evidence.valuation(_shares(evidence, rule)), delta)
 
 
 def _shares(evidence: Evidence, policy: Policy) -> ByPair:

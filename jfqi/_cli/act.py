@@ -1,0 +1,64 @@
+"""`jfqi act`: a saved policy's action for each row of a file."""
+
+import argparse
+
+import numpy as np
+
+from jfqi._base import InputError
+from jfqi._base.errors import quoted
+from jfqi._cli.inputs import ROWS, add_reading_options
+from jfqi._cli.policy import Columns, add_output_options, present, require_writable
+from jfqi._io.lazy import pl
+from jfqi._io.names import plain
+from jfqi._io.rows import read_rows, states_of
+from jfqi._learn.learn import load_policy
+from jfqi._learn.lookup import LookupPolicy
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("policy", metavar="POLICY", help="a file from jfqi fit --save")
+    parser.add_argument("rows", metavar="ROWS", help="a table with the log's state columns")
+    add_output_options(parser, "the rows with their actions")
+    add_reading_options(parser, ROWS)
+
+
+def run(arguments: argparse.Namespace) -> None:
+    require_writable(arguments.out, arguments.policy, arguments.rows)
+    policy = load_policy(arguments.policy)
+    assert isinstance(policy, LookupPolicy)
+    columns = arguments.state or policy.columns
+    exact = arguments.exact_labels
+    sheet = read_rows(arguments.rows, columns, arguments.encoding, named=bool(arguments.state))
+    states, (state,) = states_of(sheet, columns, exact)
+    try:
+        support = policy.support(states.labels, exact_labels=exact)
+    except InputError as error:
+        raise InputError(f"{sheet.source}: {error}") from None
+    values = policy.values(states.labels, exact_labels=exact)
+    added = {
+        "action": policy.act(states.labels, exact_labels=exact),
+        "value": np.where(np.isnan(values), None, values + 0.0),  # type: ignore[call-overload]
+        "support": support,
+    }
+    table: Columns = {}
+    for column in sheet.frame:
+        name = column.name
+        while plain(name) in added or name in table:
+            name = f"input {name}"
+        table[name] = _cells(column)
+    table |= {name: cells[state].tolist() for name, cells in added.items()}
+
+    unseen = [states[index] for index in np.flatnonzero(np.isnan(values))]
+    unseen_rows = int(np.isnan(values)[state].sum())
+    note = f"{unseen_rows:,} row(s) get the fallback, {policy.fallback!r}, in the state(s) {quoted(unseen, 5)}"
+    facts = [("rows", f"{len(sheet):,}"), ("never seen", note if unseen else "none")]
+    present(arguments, table, facts, {"rows": len(sheet), "unseen_rows": unseen_rows}, heading="actions")
+
+
+def _cells(column: "pl.Series") -> list[object]:
+    """A column as CSV and JSON can hold it."""
+    if column.dtype.is_integer() or column.dtype in (pl.Float64, pl.String, pl.Boolean):
+        return column.to_list()
+    if column.dtype == pl.Float32:
+        return column.cast(pl.String).cast(pl.Float64).to_list()
+    return [None if cell is None else str(cell) for cell in column.to_list()]
