@@ -165,3 +165,40 @@ for other in runs[1:]:
 def test_bad_input_is_named(options, message):
     with pytest.raises(ValueError, match=message):
         jfqi.replicate(**{"key": KEY, "mdp": cyc()[0], "F": cyc()[1], "n": 5, "iterations": 2} | options)
+
+
+def test_an_algorithm_gets_the_same_logs_as_fqi():
+    mdp = random_mdp(3, S=3, A=2, endings=True, barred=True)
+    F = jfqi.perturbed_class(KEY, jfqi.solve(mdp).q, 12, 0.5)
+
+    def own(F, counts, gamma):
+        return jfqi.fqi(F, counts, gamma, 4).path[-1]
+
+    built_in = jfqi.replicate(KEY, mdp, F, [20, 200], iterations=4, repeats=40)
+    runs = jfqi.replicate(KEY, mdp, F, [20, 200], algorithm=own, repeats=40)
+    assert len(np.unique(runs.index)) > 3
+    np.testing.assert_array_equal(runs.index, built_in.index)
+    np.testing.assert_array_equal(runs.suboptimality, built_in.suboptimality)
+    assert np.isinf(runs.bound).all() and np.isnan(runs.step_error).all()
+    for algorithm, message in (
+        (lambda F, counts, gamma: 12, "returned 12 on a log of 20 rows"),
+        (lambda F, counts, gamma: F[0], "one whole number"),
+        (lambda F, counts, gamma: np.argmin(np.asarray(counts.visits)), "must use jax.numpy"),
+        ("minimax", "must be a function"),
+    ):
+        with pytest.raises(jfqi.InputError, match=message):
+            jfqi.replicate(KEY, mdp, F, 20, algorithm=algorithm, repeats=2)
+
+
+def test_a_grid_is_replicated_like_its_stack_and_needs_none():
+    mdp = random_mdp(3, S=3, A=2, endings=True, barred=True)
+    grid = jfqi.GridClass([0.13, 0.71, 1.57], [0, 1, 1], 2)
+    runs, listed = (jfqi.replicate(KEY, mdp, F, [5, 50], iterations=6, repeats=40) for F in (grid, grid.stack()))
+    assert len(np.unique(runs.index)) > 3
+    np.testing.assert_array_equal(runs.index, listed.index)
+    for field in ("error", "step_error", "suboptimality"):
+        np.testing.assert_allclose(getattr(runs, field), getattr(listed, field), atol=1e-12)
+    fine = jfqi.GridClass(np.linspace(-5, 10, 30_001), np.arange(3), 2)
+    runs = jfqi.replicate(KEY, mdp, fine, [1e3, 1e5], iterations=100, repeats=40)
+    assert runs.index is None
+    assert -0.6 < runs.slope < -0.4

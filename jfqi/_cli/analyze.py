@@ -24,7 +24,8 @@ from jfqi._exact import empirical_loss
 from jfqi._io.files import DAMAGED_HEADER
 from jfqi._model.mdp import MDP, as_rho
 from jfqi._replicate.draws import MAX_DRAWS, draw_counts
-from jfqi._replicate.replication import MAX_CLASS_ENTRIES, Replication, replicate
+from jfqi._replicate.experiment import MAX_CLASS_ENTRIES
+from jfqi._replicate.replication import Replication, replicate
 from jfqi._search.problem import Problem
 from jfqi._theory.analysis import Analysis, analyze
 

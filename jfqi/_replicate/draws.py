@@ -5,10 +5,12 @@ from dataclasses import replace
 import jax
 import numpy as np
 
-from jfqi._base import Float, Int
+from jfqi._base import Array, Float, Int
 from jfqi._base.loops import segment_sum
-from jfqi._base.types import QTable
+from jfqi._base.precision import namespace
+from jfqi._base.types import PairMask, QTable
 from jfqi._model.counts import Counts
+from jfqi._model.labels import Labels
 from jfqi._model.mdp import MDP
 from jfqi._model.outcomes import Outcomes
 from jfqi._sharp.rates import MAX_ROWS
@@ -27,10 +29,14 @@ def possible_rows(mdp: MDP, rho: QTable) -> tuple[Outcomes, Float[np.ndarray, " 
 def draw_counts(rng: np.random.Generator, mdp: MDP, n: int, rho: QTable) -> Counts:
     """The `count` of one log of n independent rows."""
     rows, mass = possible_rows(mdp, rho)
-    number = rng.multinomial(n, mass)
-    visits = segment_sum(number, rows.pair, mdp.allowed.size)
-    share = number / np.maximum(visits[rows.pair], 1)
-    return Counts(replace(rows, probability=share), visits.reshape(mdp.shape), mdp.allowed, 0.0, labels=mdp.labels)
+    return as_counts(rows, rng.multinomial(n, mass), mdp.allowed, mdp.labels)
+
+
+def as_counts(rows: Outcomes, number: Array, allowed: PairMask, labels: Labels) -> Counts:
+    """The log that holds `number` of each of the possible `rows`."""
+    visits = segment_sum(number, rows.pair, allowed.size)
+    share = number / namespace(visits).maximum(visits[rows.pair], 1)
+    return Counts(replace(rows, probability=share), visits.reshape(allowed.shape), allowed, 0.0, labels=labels)
 
 
 class Quantiles:

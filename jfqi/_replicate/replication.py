@@ -1,36 +1,24 @@
 """The same experiment on many independent logs: the law of the error, its rate, and how often a bound fails."""
 
-import itertools
-import math
 import statistics
-from collections.abc import Iterator
 
 import jax
 import numpy as np
-from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jax.sharding import Mesh
 
 from jfqi import bounds
-from jfqi._base import EPS, Array, ArrayLike, Float, InputError, Int, checks, record
-from jfqi._base.loops import distinct_rows, pad_rows, power_of_two
+from jfqi._base import EPS, Array, ArrayLike, Float, Int, checks, record
 from jfqi._base.precision import in_float64
-from jfqi._base.progress import progress
 from jfqi._base.records import describe
-from jfqi._classes.attractors import greedy_returns
 from jfqi._exact import ClassLike
-from jfqi._fqi.functions import QLike, first_table
+from jfqi._fqi.functions import QLike
 from jfqi._model.bellman import on_allowed
 from jfqi._model.graphs import transition_matrix
-from jfqi._model.mdp import MDP, as_rho, require_mdp
-from jfqi._planning.planning import loss_of, solve
-from jfqi._replicate.draws import Multinomial, possible_rows
-from jfqi._replicate.runs import Iterate, Study, run_logs
-from jfqi._search.function_class import Stack
-from jfqi._search.storage import as_class
-from jfqi._sharp.guarantee import as_iterations, as_sizes
+from jfqi._model.mdp import MDP
+from jfqi._replicate.counted import Algorithm
+from jfqi._replicate.experiment import Experiment
+from jfqi._sharp.guarantee import as_sizes
 from jfqi._theory.assumptions import Assumptions, measure, norms, reward_range_of
-
-MAX_LOGS = 2**26
-MAX_CLASS_ENTRIES = 2**27
 
 
 @record
@@ -39,22 +27,22 @@ class Replication:
 
     Attributes:
         n: The sizes.
-        index: The last iterate of each run.
-        error: Its distance to Q*.
-        step_error: The largest ‖f_j − T f_{j−1}‖ of each run.
+        index: The place in F of each run's last iterate; None if F has too many members to number.
+        error: That iterate's distance to Q*.
+        step_error: The largest ‖f_j − T f_{j−1}‖ of each run; NaN for an `algorithm`.
         suboptimality: J* − J(π) of each run's greedy policy.
         rms: The root mean square of `error`.
         slope: Of log `rms` against log n, by least squares over the sizes with any error; NaN without two.
         slope_interval: An approximate 1 − δ interval for it, which covers the noise of finite R.
         radius: The bounds on `step_error`.
-        bound: The guarantee on `suboptimality`; infinite at γ = 1 or without coverage.
+        bound: The guarantee on `suboptimality`; infinite where its assumptions fail, and for an `algorithm`.
         radius_failures: The share of runs whose `step_error` is above each radius.
         bound_failures: The share of runs whose `suboptimality` is above `bound`.
         assumptions: As in `analyze`.
     """
 
     n: Int[np.ndarray, " K"]
-    index: Int[np.ndarray, "K R"]
+    index: Int[np.ndarray, "K R"] | None
     error: Float[np.ndarray, "K R"]
     step_error: Float[np.ndarray, "K R"]
     suboptimality: Float[np.ndarray, "K R"]
@@ -78,11 +66,12 @@ def replicate(
     F: ClassLike,
     n: ArrayLike,
     *,
-    iterations: int,
+    iterations: int | None = None,
     repeats: int = 1000,
     rho: ArrayLike | None = None,
     delta: float = 0.05,
     init: QLike | None = None,
+    algorithm: Algorithm | None = None,
     mesh: Mesh | None = None,
 ) -> Replication:
     """Runs exact FQI on many independent logs. They are drawn as counts, so their size costs nothing.
@@ -90,13 +79,15 @@ def replicate(
     Args:
         key: A JAX random key.
         mdp: The model.
-        F: The class: `[N, S, A]`, or a `FunctionClass` that is small enough to stack.
+        F: The class: `[N, S, A]`, or a `FunctionClass`, such as a grid of any size.
         n: The rows in a log: one size, or several.
-        iterations: k.
+        iterations: k. An `algorithm` needs none.
         repeats: The number of logs of each size.
         rho: The law of the pairs, `[S, A]`; by default uniform over the allowed ones.
         delta: For the bounds, and for the slope's interval.
         init: f₀, as for `fqi`.
+        algorithm: Takes the place of FQI: a jittable `(F, counts, gamma) -> index` of a member. It gets the stack
+            `[N, S, A]` and the log's `Counts`, with x64 on. With the same key, all algorithms get the same logs.
         mesh: Spreads the logs over this process's devices. The results do not depend on it.
 
     >>> mdp = MDP.from_outcomes([0, 0], [0, 0], [0, 0], [0.5, 0.5], [0, 1], done=[1, 1], gamma=0.5)
@@ -104,46 +95,32 @@ def replicate(
     >>> round(float(replicate(jax.random.key(0), mdp, F, [10, 100, 1000], iterations=1).slope), 1)
     -0.5
     """
-    require_mdp(mdp)
-    checks.require_concrete("A replication draws its logs on the host", key, mdp, F, n, rho, init)
+    checks.require_concrete("A replication draws its logs on the host", key, n)
     checks.require_key(key)
     sizes = as_sizes(n)
     delta = checks.as_delta(delta)
-    iterations = as_iterations(iterations)
     repeats = checks.as_count("repeats", repeats)
-    checks.require_at_most("The number of logs", len(sizes) * repeats, MAX_LOGS)
-    if mesh is not None and not (isinstance(mesh, Mesh) and not mesh.is_multi_process):
-        raise InputError(f"mesh must be a jax.sharding.Mesh of this process's devices; got {mesh!r}.")
-    law = as_rho(mdp, rho)[0]
-    stack = as_class(F, mdp.shape, labels=mdp.labels).listed()
-    checks.require_at_most("The number of entries in F", len(stack) * law.size, MAX_CLASS_ENTRIES)
-    first = first_table(init, mdp.allowed, mdp.labels)
-    known = measure(mdp, stack, first, law, reward_range_of(mdp))
-    optimum = solve(mdp)
+    experiment = Experiment(mdp, F, iterations, rho, init, algorithm, mesh)
+    law = experiment.law
+    optimum = experiment.optimum
+    runs = experiment.run(key, sizes, repeats)
+    known = measure(mdp, experiment.F, experiment.first, law, reward_range_of(mdp))
     q_star = on_allowed(optimum.q, mdp.allowed)
-
-    # Members that agree wherever rows can fall always tie, and the first of them wins.
-    members = on_allowed(np.asarray(stack.stack()), mdp.allowed)
-    contenders = distinct_rows(members[:, law > 0])[0]
-    rows, mass = possible_rows(mdp, law)
-    study = Study.of(mdp, law, rows, np.concatenate([members[contenders], first[None]]), q_star)
-    last = _run_all(key, study, mass, sizes, repeats, iterations, mesh)
-    index = contenders[np.asarray(last.member)]
-    step_error = np.sqrt(last.worst_step)
+    step_error = np.sqrt(runs.worst_step)
 
     # Where nothing is random, rounding is no error, and breaks no bound of 0.
     rounding = 4 * EPS * np.abs(q_star) + (transition_matrix(mdp) @ optimum.rounding).reshape(mdp.shape)
-    error = norms((members - q_star) * (abs(members - q_star) > rounding), law)[index]
+    error = norms((runs.tables - q_star) * (abs(runs.tables - q_star) > rounding), law)[runs.which]
     step_beyond_rounding = step_error - norms(rounding[None], law)
-    chosen = np.flatnonzero(np.bincount(index.ravel()))
-    losses = greedy_returns(mdp, Stack(members), chosen, lambda evaluation: loss_of(mdp, optimum, evaluation.v))
-    suboptimality = losses[np.searchsorted(chosen, index)]
+    suboptimality = experiment.suboptimality(runs)
     radius = known.radius(sizes, delta)
-    bound = known.loss_bound(radius.best, mdp.gamma, iterations)
+    if algorithm is not None:
+        radius = bounds.Rates(*np.full((3, len(sizes)), np.inf))
+    bound = known.loss_bound(radius.best, mdp.gamma, experiment.iterations)
     slope, margin = _rate(sizes, error, delta)
     return Replication(
         n=sizes,
-        index=index,
+        index=runs.place,
         error=error,
         step_error=step_error,
         suboptimality=suboptimality,
@@ -156,42 +133,6 @@ def replicate(
         bound_failures=(suboptimality > bound[:, None]).mean(1),
         assumptions=known,
     )
-
-
-def _run_all(
-    key: Array, study: Study, mass: np.ndarray, sizes: np.ndarray, repeats: int, iterations: int, mesh: Mesh | None
-) -> Iterate:
-    """Each device gets whole blocks, of the same logs whatever the mesh, so even the rounding is the same."""
-    # A block's scores stay in a CPU's cache. The last block of a size is filled up with spare logs.
-    widest = max(*study.members.shape, study.cell.size // 2)
-    block = min(power_of_two(2**17 / widest, 16, 1024), power_of_two(2 * repeats - 1))
-    per_size = math.ceil(repeats / block)
-    logs = len(sizes) * per_size * block
-    capacity = math.ceil(min(iterations, len(study.members) + 1) / 8) * 8
-
-    def draw_blocks() -> Iterator[np.ndarray]:
-        for place, size in enumerate(sizes.tolist()):
-            rng = np.random.default_rng([*np.asarray(jax.random.key_data(key)).tolist(), place])
-            law = Multinomial(size, mass, repeats)
-            yield from (law.draw(rng, block) for _ in range(per_size))
-
-    devices = 1
-    shared = split = None
-    if mesh is not None:
-        devices = mesh.size
-        shared = NamedSharding(mesh, PartitionSpec())
-        split = NamedSharding(mesh, PartitionSpec(mesh.axis_names))
-    resident = jax.device_put(study, shared)
-    blocks = draw_blocks()
-    results = []
-    with progress(logs, "replicating", "log") as bar:
-        while drawn := list(itertools.islice(blocks, devices)):
-            counts = pad_rows(np.concatenate(drawn), devices * block).take(study.cell, 1, mode="clip") * study.filled
-            results.append(run_logs(resident, jax.device_put(counts, split), np.int32(iterations), capacity, mesh))
-            # The devices work on these logs while the host draws the next.
-            jax.block_until_ready(results[-2:-1])
-            bar.update(len(drawn) * block)
-    return jax.tree.map(lambda *parts: np.concatenate(parts)[:logs].reshape(len(sizes), -1)[:, :repeats], *results)
 
 
 def _rate(n: Int[np.ndarray, " K"], error: Float[np.ndarray, "K R"], delta: float) -> tuple[float, float]:

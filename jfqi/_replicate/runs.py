@@ -1,7 +1,8 @@
 """FQI on many logs of one model at once. Under `vmap`, each iteration's argmins are one float64 matrix product."""
 
 import functools
-from typing import NamedTuple, NoReturn, Self
+from collections.abc import Callable
+from typing import Any, NamedTuple, NoReturn, Self
 
 import chex
 import jax
@@ -170,18 +171,23 @@ class CountedFitter(Fitter[Iterate]):
 
 @functools.partial(jax.jit, static_argnames=("capacity", "mesh"))
 def run_logs(study: Study, counts: Array, iterations: Scalar, capacity: int, mesh: Mesh | None) -> Iterate:
-    """The last iterate of each log. Each device of a mesh takes an equal share of the logs."""
+    """The last iterate of each log."""
     chex.assert_shape(counts, (None, *study.cell.shape))
 
-    @functools.partial(jax.vmap, in_axes=(None, 0, None))
-    def run(study: Study, counts: Array, iterations: Scalar) -> Iterate:
+    def run(shared: tuple[Study, Scalar], counts: Array) -> Iterate:
+        study, iterations = shared
         visits = study.sum_by_pair(counts)
         offsets = study.members - study.centre[None]
         fitter = CountedFitter(study, counts, visits, offsets, dot(visits, jnp.square(offsets), 1))
         return iterate_fits(fitter, fitter.start(None), iterations, None, capacity, keep=False).iterate
 
+    return over_logs(run, (study, iterations), counts, mesh)
+
+
+def over_logs(run: Callable[[Any, Array], Any], shared: object, logs: Array, mesh: Mesh | None) -> Any:
+    """`run(shared, log)` for each log. Each device of a mesh takes an equal share of them."""
+    run = jax.vmap(run, in_axes=(None, 0))
     if mesh is not None:
-        shared = PartitionSpec()
         split = PartitionSpec(mesh.axis_names)
-        run = jax.shard_map(run, mesh=mesh, in_specs=(shared, split, shared), out_specs=split, check_vma=False)
-    return run(study, counts, iterations)
+        run = jax.shard_map(run, mesh=mesh, in_specs=(PartitionSpec(), split), out_specs=split, check_vma=False)
+    return run(shared, logs)

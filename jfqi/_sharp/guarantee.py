@@ -199,7 +199,7 @@ def as_sizes(n: ArrayLike) -> Int[np.ndarray, " K"]:
     return sizes.astype(np.int64)
 
 
-def as_iterations(iterations: int) -> int:
+def as_iterations(iterations: object) -> int:
     iterations = checks.as_count("iterations", iterations)
     checks.require_at_most("iterations", iterations, MAX_ITERATIONS)
     return iterations
