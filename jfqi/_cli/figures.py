@@ -15,6 +15,7 @@ from jfqi._learn.lookup import LookupPolicy
 from jfqi.plots import _MEASURED, _PROMISED, _QUIET, _axes
 
 _PALE = "#8fbbe0"
+_PAPER = {"color": "white", "pad": 1}
 _MOST_STATES = 15
 _MOST_ACTIONS = 25
 _LONGEST_LABEL = 18
@@ -61,8 +62,9 @@ def _values(found: Estimate, ax: Any, gain_ax: Any) -> None:
     _interval(ax, 1, _MEASURED, found.value, found.lower, found.upper)
     ax.set_yticks([0, 1], ["logged", "policy"])
     _axes(gain_ax, "Gain over the logged behaviour", f"{found.unsupported:.1%} of the policy's visits have no rows", "")
-    gain_ax.axvline(0, color=_PROMISED, ymax=0.6)
-    _interval(gain_ax, 0.4, _MEASURED, found.gain, found.gain_lower, found.gain_upper)
+    gain_ax.axvline(0, color=_PROMISED, ymax=0.8)
+    gain_ax.text(0, 1.35, "no gain", color=_PROMISED, ha="center", fontsize="small")
+    _interval(gain_ax, 0.3, _MEASURED, found.gain, found.gain_lower, found.gain_upper)
     gain_ax.set_yticks([])
     for side in (ax, gain_ax):
         side.set_ylim(-0.5, 1.7)
@@ -73,7 +75,9 @@ def _values(found: Estimate, ax: Any, gain_ax: Any) -> None:
 def _interval(ax: Any, height: float, color: str, value: float, lower: float, upper: float) -> None:
     ax.plot([lower, upper], [height, height], "|-", color=color, linewidth=2, markersize=10)
     ax.plot(value, height, "o", color=color)
-    ax.annotate(interval(value, lower, upper), (value, height), (0, 9), textcoords="offset points", ha="center")
+    ax.annotate(
+        interval(value, lower, upper), (value, height), (0, 9), textcoords="offset points", ha="center", bbox=_PAPER
+    )
 
 
 def _no_estimate(found: Estimate, ax: Any) -> None:
@@ -111,7 +115,8 @@ def _action_shares(policy: LookupPolicy, ax: Any) -> None:
         heights = {name: np.append(part, logged.sum() - part.sum()) for name, part in heights.items()}
     _paired_bars(ax, names, heights, _QUIET)
     if max(map(len, names)) * len(names) > 55:
-        ax.tick_params(axis="x", labelrotation=90)
+        for name in ax.get_xticklabels():
+            name.set(rotation=25 if len(names) <= 8 else 65, ha="right", rotation_mode="anchor")
 
 
 def _paired_bars(ax: Any, names: list[str], counts: dict[str, np.ndarray], first_color: str) -> None:
@@ -120,7 +125,7 @@ def _paired_bars(ax: Any, names: list[str], counts: dict[str, np.ndarray], first
         ax.bar(places + shift, heights / heights.sum(), 0.4, color=color, label=label)
     ax.set_xticks(places, names, fontsize="small", **_AS_TEXT)
     ax.yaxis.set_major_formatter("{x:.0%}")
-    ax.margins(y=0.18)
+    ax.margins(y=0.22)
     ax.set_yticks([tick for tick in ax.get_yticks() if tick <= min(ax.get_ylim()[1], 1.001)])
     ax.legend(fontsize="small", frameon=False, ncols=2, loc="upper left")
 
@@ -153,6 +158,9 @@ def _departures(policy: LookupPolicy, ax: Any) -> None:
     actions = policy.labels.actions
     names = [f"{_short(states[s])}:  {_short(actions[usual[s]])} → {_short(actions[policy.action[s]])}" for s in shown]
     ax.set_yticks(range(len(shown)), names, fontsize="small", **_AS_TEXT)
+    for place, state in enumerate(shown):
+        ax.text(rows[state], place, f" {support[state]:,} of {rows[state]:,}", va="center", fontsize="small")
+    ax.margins(x=0.14)
     ax.set(ylim=(max(len(shown), 6) - 0.4, -0.6), ylabel="state:  usual → policy")
     ax.locator_params(axis="x", integer=True)
     ax.legend(fontsize="small", frameon=False, ncols=3, loc="lower left", bbox_to_anchor=(0, 0.99))

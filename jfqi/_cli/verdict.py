@@ -40,9 +40,9 @@ def confidence(found: Estimate) -> str:
 
 
 def interval(value: float, lower: float, upper: float) -> str:
-    """With digits enough to tell the ends apart."""
-    size = max(abs(lower), abs(upper))
-    digits = 3
-    if 0 < upper - lower < math.inf:
-        digits = min(max(math.ceil(math.log10(size / (upper - lower))) + 2, math.floor(math.log10(size)) + 1, 3), 7)
-    return f"{value + 0:.{digits}g} ({lower:.{digits}g} to {upper:.{digits}g})"
+    """Rounded where the interval's width has its second digit, or else to six digits."""
+    form = ".6g"
+    width = upper - lower
+    if max(1e-5 * abs(value), 1e-5) < width < 1e9:
+        form = f"z,.{max(1 - math.floor(math.log10(width)), 0)}f"
+    return f"{value:{form}} ({lower:{form}} to {upper:{form}})"
