@@ -1,30 +1,23 @@
 """What FQI can lose on n rows of a known model, with no assumption of closure or coverage."""
 
-import math
-from collections.abc import Callable
 from typing import Any
 
 import jax
 import numpy as np
 
-from jfqi._base import EPS, ArrayLike, Float, InputError, Int, checks, record
+from jfqi._base import ArrayLike, InputError, Int, checks, record
 from jfqi._base.precision import in_float64
 from jfqi._base.progress import progress
 from jfqi._base.records import describe
 from jfqi._base.types import QTable
-from jfqi._classes.attractors import greedy_returns
 from jfqi._exact import ClassLike
 from jfqi._fqi.fqi import MAX_ITERATIONS
-from jfqi._fqi.functions import QLike, first_table
-from jfqi._model.bellman import Bellman, on_allowed
+from jfqi._fqi.functions import QLike
 from jfqi._model.mdp import MDP, as_rho, require_mdp
-from jfqi._model.policy import PolicyLike, shares_on
-from jfqi._planning.planning import evaluate, loss_of, solve
-from jfqi._search.function_class import Stack
-from jfqi._search.storage import as_class
-from jfqi._sharp.cuts import Thresholds
+from jfqi._model.policy import PolicyLike
+from jfqi._sharp.cuts import chances
+from jfqi._sharp.prover import Prover
 from jfqi._sharp.rates import MAX_ROWS
-from jfqi._sharp.steps import Steps, require_small
 
 
 @record
@@ -73,67 +66,6 @@ class Guarantee:
         return f"{head}, step={self.step!r})"
 
 
-class Prover:
-    """The guarantees of one experiment. All sizes n share the graph of steps and the members' losses."""
-
-    def __init__(
-        self,
-        F: ClassLike,
-        mdp: MDP,
-        iterations: int,
-        rho: QTable,
-        init: QLike | None,
-        policy: PolicyLike | None,
-        report: Callable[[int], object],
-        kind: type[Steps] = Steps,
-    ) -> None:
-        members = as_class(F, mdp.shape, labels=mdp.labels)
-        require_small(members.log_size, mdp)
-        stack = members.listed()
-        allowed = np.asarray(mdp.allowed)
-        stack.require_finite("F", allowed)
-        self._mdp = mdp
-        self._tables = np.asarray(on_allowed(np.asarray(stack.stack()), allowed))
-        shares = None if policy is None else np.asarray(shares_on(mdp, policy))
-        bellman = Bellman.of(mdp, shares=shares)
-        first = np.asarray(first_table(init, allowed, mdp.labels))
-        self.steps = kind(mdp, bellman, self._tables, first, rho, report)
-        self._thresholds = Thresholds(self.steps, iterations)
-        if policy is None:
-            self._optimum = solve(mdp)
-            self._losses = np.full(len(self.steps.index), np.nan)
-        else:
-            self._losses = _evaluation_errors(mdp, policy, bellman.values(self._tables[self.steps.index]))
-
-    def guarantee(self, n: int, delta: float) -> Guarantee:
-        steps = self.steps
-        cut = self._thresholds.cut(n, delta)
-        step = None
-        if cut.weakest is not None:
-            target, member = cut.weakest
-            chance = math.exp(-n * float(steps.rates[target, member]))
-            places = steps.index[[member, steps.rival[target]]].tolist()
-            step = Step(int(steps.source[target]), places[0], places[1], chance)
-        return Guarantee(n, float(self.losses(cut.last).max()), steps.index[cut.last], cut.failure, step, delta)
-
-    def losses(self, members: np.ndarray) -> Float[np.ndarray, " _"]:
-        """The losses of the flagged members. A policy is evaluated when it is first needed."""
-        fresh = np.flatnonzero(members & np.isnan(self._losses))
-        if len(fresh):
-            mdp = self._mdp
-            optimum = self._optimum
-            stack = Stack(self._tables)
-            found = greedy_returns(mdp, stack, self.steps.index[fresh], lambda own: loss_of(mdp, optimum, own.v))
-            self._losses[fresh] = np.where(found > 0, found * (1 + 4 * EPS) + mdp.start @ optimum.rounding, 0)
-        return self._losses[members]
-
-
-def _evaluation_errors(mdp: MDP, policy: PolicyLike, values: Any) -> Float[np.ndarray, " N"]:
-    truth = evaluate(mdp, policy)
-    size = np.abs(values) @ mdp.start + np.abs(np.where(mdp.start > 0, truth.v, 0)) @ mdp.start
-    return np.abs(values @ mdp.start - truth.value) + EPS * (mdp.num_states + mdp.num_actions) * size
-
-
 @in_float64
 def guarantee(
     F: ClassLike,
@@ -175,7 +107,7 @@ def guarantee(
     law = _episode_law(mdp, rho) if episodic else as_rho(mdp, rho)[0]
     with jax.core.eval_context(), progress(None, "bounding steps", "target") as bar:
         prover = Prover(F, mdp, iterations, law, init, policy, bar.update)
-        found = [prover.guarantee(size, delta) for size in sizes.tolist()]
+        found = [_at(prover, size, delta) for size in sizes.tolist()]
     if np.ndim(n) == 0:
         return found[0]
     return Guarantee(
@@ -186,6 +118,17 @@ def guarantee(
         step=tuple(one.step for one in found),
         delta=delta,
     )
+
+
+def _at(prover: Prover, n: int, delta: float) -> Guarantee:
+    steps = prover.steps
+    cut = prover.cut(n, delta)
+    step = None
+    if cut.weakest is not None:
+        target, member = cut.weakest
+        chance = float(chances(n, steps.rates[target, member]))
+        step = Step(int(steps.source[target]), int(steps.index[member]), int(steps.index[steps.rival[target]]), chance)
+    return Guarantee(n, prover.loss(cut), steps.index[cut.last], cut.failure(n), step, delta)
 
 
 def as_sizes(n: ArrayLike) -> Int[np.ndarray, " K"]:

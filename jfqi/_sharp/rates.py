@@ -81,18 +81,20 @@ class Targets:
     blur: Float[Array, " B"]
 
 
-def bernstein(rows: Rows, members: Powers, targets: Targets) -> tuple[Int[Array, " B"], Float[Array, "B N"]]:
-    """Each target's rival, the member nearest to its backup, and each member's rate against that rival.
+def scores(members: Powers, targets: Targets) -> Float[Array, "B N"]:
+    """Each member's expected loss, up to a term that depends only on the target."""
+    return members.second[None] - 2 * (targets.first @ members.powers[: targets.first.shape[1]])
 
-    If Z ≥ −b, Bernstein's inequality gives the rate (E Z)² / (2 E Z² + 2 b E Z / 3).
-    """
+
+def bernstein(
+    rows: Rows, members: Powers, targets: Targets, score: Float[Array, "B N"], rival: Int[Array, " B"]
+) -> Float[Array, "B N"]:
+    """Each member's rate against each target's rival: (E Z)² / (2 E Z² + 2 b E Z / 3), where Z ≥ −b."""
     xp = namespace(members, targets)
     offsets = members.powers[: len(rows.rho)]
     rho = rows.rho[None]
     m1 = targets.first
     m2 = targets.second
-    score = members.second[None] - 2 * (m1 @ offsets)
-    rival = xp.argmin(score, 1)
     w = offsets[:, rival].T
     mean = score - xp.take_along_axis(score, rival[:, None], 1)
     # Z² = (x² − 2xt − w² + 2wt)², by powers of x.
@@ -108,7 +110,7 @@ def bernstein(rows: Rows, members: Powers, targets: Targets) -> tuple[Int[Array,
     margin = xp.maximum(mean - 4 * rows.rounding * (apart + reach) ** 2 - 4 * apart * blur - _TINY, 0)
     square = xp.maximum(square, 0) + 4 * rows.rounding * term * term + _TINY
     depth = xp.minimum(miss * xp.minimum(miss, 2 * apart), xp.sqrt(square / rows.mass.min()))
-    return rival, _rounded_down(margin * margin / (2 * square + depth * margin * (2 / 3)))
+    return _rounded_down(margin * margin / (2 * square + depth * margin * (2 / 3)))
 
 
 def chernoff(

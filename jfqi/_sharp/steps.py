@@ -5,8 +5,8 @@ from collections.abc import Callable
 import jax
 import numpy as np
 
-from jfqi._base import EPS, Array, Float, InputError, Int
-from jfqi._base.loops import bucket, distinct_rows, pad_rows, power_of_two
+from jfqi._base import EPS, Array, Bool, Float, InputError, Int
+from jfqi._base.loops import bucket, distinct_rows, in_padded_blocks, pad_rows, power_of_two
 from jfqi._base.types import QStack, QTable
 from jfqi._model.bellman import Bellman
 from jfqi._model.mdp import MDP
@@ -18,6 +18,9 @@ MAX_ENTRIES = 2**26
 MAX_WORK = 2**37
 # Chernoff's bound is worked out on this many triples of a target, a member and a row. Bernstein's serves elsewhere.
 _EXACT_WORK = 2**26
+# Up to this much work goes into trying further rivals for each step.
+_RIVAL_WORK = 2**31
+_MOST_RIVALS = 32
 
 # A rate's level is the leading bits of its float32: 32 levels to a factor of 2, from 2⁻⁶⁰, which no n can use.
 _SHIFT = 18
@@ -26,6 +29,12 @@ _LEVELS = 32 * 66
 FLOORS = ((np.arange(_LEVELS + 1, dtype=np.int32) + _LOWEST) << _SHIFT).view(np.float32).copy()
 FLOORS[0] = 0
 FLOORS[-1] = np.inf
+
+
+def census_of(rates: Float[np.ndarray, " _"]) -> Int[np.ndarray, " levels"]:
+    """How many finite rates lie between each two `FLOORS`."""
+    levels = (rates.view(np.int32) >> _SHIFT) - _LOWEST
+    return np.bincount(np.clip(levels, 0, _LEVELS), minlength=_LEVELS)[:_LEVELS]
 
 
 class TooLarge(InputError):
@@ -60,6 +69,7 @@ class Steps:
         census: How many rates of each opened target lie between each two `FLOORS`.
     """
 
+    scores = staticmethod(jax.jit(rates.scores))
     bernstein = staticmethod(jax.jit(rates.bernstein))
     chernoff = staticmethod(jax.jit(rates.chernoff))
     put = staticmethod(jax.device_put)
@@ -98,6 +108,12 @@ class Steps:
         self._powers = self.put(Powers.of(self._members - self._centre[:, None], self._rows.rho))
         self._block = power_of_two(2**22 / len(shown), most=64)
 
+        self.pairs = len(pairs)
+        size = len(makers) * len(members)
+        count = np.clip(_RIVAL_WORK // (size * max(self.pairs, 64)), 1, _MOST_RIVALS)
+        # A member's best rival is a little nearer to the backup than it is, so rivals come from every distance.
+        self._ranks = np.unique(np.geomspace(1, len(members), count, endpoint=False).astype(int) - 1)
+        self._rivals = np.empty((len(makers), len(members) * (len(self._ranks) > 1)), np.int16)
         self.rival = np.full(len(makers), -1)
         self.rates = np.empty((len(makers), len(members)), np.float32)
         self.census = np.zeros((len(makers), _LEVELS), np.uint16)
@@ -110,10 +126,13 @@ class Steps:
         for target in fresh:
             if self._is_exact[target]:
                 self._refine(target)
-            levels = (self.rates[target].view(np.int32) >> _SHIFT) - _LOWEST
-            census = np.bincount(np.maximum(levels, 0))
-            self.census[target, : len(census)] = census[:_LEVELS]
+            self.census[target] = census_of(self.rates[target])
         self._is_open[fresh] = True
+
+    def targets_of(self, members: Bool[np.ndarray, " N"]) -> Bool[np.ndarray, " M"]:
+        targets = np.zeros(len(self.rates), bool)
+        targets[self.target[members]] = True
+        return targets
 
     def _most_likely(self, count: int) -> np.ndarray:
         """Flags for `count` targets: those that unlimited data would visit, and then the first of the others."""
@@ -148,18 +167,35 @@ class Steps:
             t = y - self._centre[self._rows.pair]
             sums = [np.add.reduceat(mass * power, self._starts, 1) for power in (t, t * t)]
             low, high = (extreme.reduceat(t, self._starts, 1) for extreme in (np.minimum, np.maximum))
-            rival, found = self.bernstein(self._rows, self._powers, Targets(sums[0], sums[1], low, high, blur))
-            self.rival[block] = np.minimum(np.asarray(rival)[: len(block)], len(self.index) - 1)
-            self.rates[block] = np.asarray(found)[: len(block), : len(self.index)]
+            self._screen_block(block, self.put(Targets(sums[0], sums[1], low, high, blur)))
             self._report(len(block))
 
+    def _screen_block(self, block: Int[np.ndarray, " _"], targets: Targets) -> None:
+        score = self.scores(self._powers, targets)
+        real = np.s_[: len(block), : len(self.index)]
+        listed = np.asarray(score)[:, : len(self.index)]
+        nearest = listed.argmin(1)
+        best = np.asarray(self.bernstein(self._rows, self._powers, targets, score, nearest))[real]
+        if len(self._ranks) > 1:
+            rivals = np.broadcast_to(nearest[: len(block), None], best.shape)
+            for rival in np.argsort(listed, 1)[:, self._ranks[1:]].T:
+                found = np.asarray(self.bernstein(self._rows, self._powers, targets, score, rival))[real]
+                rivals = np.where(found > best, rival[: len(block), None], rivals)
+                best = np.maximum(found, best)
+            self._rivals[block] = rivals
+        self.rival[block] = nearest[: len(block)]
+        self.rates[block] = best
+
     def _refine(self, target: int) -> None:
+        """Chernoff's rates, against the nearest member and against the best other rival."""
         y, blur = self._targets(np.array([target]))
-        rival = self.rival[target]
-        width = min(power_of_two(2**16 / y.size, least=8), self._members.shape[1])
-        rivals = np.repeat(self._members[:, [rival]], width, 1)
-        row = self.rates[target]
-        for start in range(0, len(row), width):
-            places = np.minimum(np.arange(start, start + width), len(row) - 1)
-            found = self.chernoff(self._rows, self._members[:, places], rivals, places > rival, y[0], blur[0])
-            row[places] = np.maximum(row[places], found)
+        others = np.flatnonzero(self._rivals[target] != self.rival[target])
+        members = np.append(np.arange(len(self.index)), others)
+        rivals = np.append(np.full(len(self.index), self.rival[target]), self._rivals[target, others])
+
+        def bound(duels: Array) -> Array:
+            own, other = np.asarray(duels).T
+            return self.chernoff(self._rows, self._members[:, own], self._members[:, other], own > other, y[0], blur[0])
+
+        width = power_of_two(2**16 / y.size, 8, power_of_two(self._members.shape[1]))
+        np.maximum.at(self.rates[target], members, in_padded_blocks(bound, width, np.column_stack([members, rivals])))
