@@ -75,9 +75,10 @@ def read_policy(path):
 
 def main():
     row = table(
-        f"jfqi fit --regressor table: {ROWS:,} rows, {STATES:,} states, {ACTIONS} actions, gamma {GAMMA} "
-        "(target: 30 s and 3 GB, estimate included)",
-        *("log", "jfqi s", "jfqi GB", "pandas + SciPy s", "pandas + SciPy GB", "largest gap in value"),
+        f"jfqi fit, estimate included: {ROWS:,} rows, {STATES:,} states, {ACTIONS} actions, gamma {GAMMA} "
+        "(targets: 3 GB; 30 s by default, and 15 s with --regressor table, which is the peer's job)",
+        *("log", "default s", "default GB", "table s", "table GB"),
+        *("pandas + SciPy s", "pandas + SciPy GB", "largest gap in value"),
     )
     with tempfile.TemporaryDirectory() as folder:
         log, ours, theirs = (Path(folder) / name for name in ("log.csv", "ours.csv", "theirs.csv"))
@@ -92,14 +93,16 @@ def main():
                 f"from benchmarks.files import write_log; write_log({str(log)!r}, {successors}, {text})",
                 *sys.argv,
             )
+            default_cost = run("-m", "jfqi", "fit", log, "--gamma", GAMMA, "--out", ours)
+            listed = read_policy(ours).keys()
             cost = run("-m", "jfqi", "fit", log, "--gamma", GAMMA, "--regressor", "table", "--out", ours)
             peer_cost = run("-c", PEER, log, GAMMA, theirs)
             found, expected = read_policy(ours), read_policy(theirs)
-            assert found.keys() == expected.keys()
+            assert listed == found.keys() == expected.keys()
             gap = max(abs(found[state][1] - value) for state, (_, value) in expected.items())
             assert gap < 1e-6
             assert sum(found[state][0] != action for state, (action, _) in expected.items()) <= STATES // 10_000
-            row(name, *cost, *peer_cost, gap)
+            row(name, *default_cost, *cost, *peer_cost, gap)
 
 
 if __name__ == "__main__":

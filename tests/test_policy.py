@@ -240,8 +240,10 @@ def test_any_regressor_on_labels_gives_a_table_with_no_claim(tmp_path):
             means = np.bincount(actions, targets) / np.bincount(actions)
             return lambda states: np.tile(means, (len(states), 1))
 
-    policy = reloaded(jfqi.learn(choice_log(["a", "b"]), 0.5, regressor=Means()), tmp_path)
-    assert policy.act(["a", "b"]).tolist() == ["sell", "sell"]
+    policy = reloaded(jfqi.learn(choice_log(["a", "b", "c"]).take(slice(5)), 0.5, regressor=Means()), tmp_path)
+    assert policy.act(["a", "b", "c"]).tolist() == ["buy", "buy", "buy"]
+    log = choice_log(["a", "b"]).take([0, 2, 3])
+    assert jfqi.learn(log, 0.5, regressor=Means()).act(["a", "b"]).tolist() == ["buy", "sell"]
     assert (policy.method.regressor, policy.estimate.verdict) == ("Means", "not shown")
     assert "another log" in policy.estimate.reason
 

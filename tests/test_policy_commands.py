@@ -169,7 +169,7 @@ def test_the_report_holds_the_numbers_and_draws_any_label(run):
     assert [line.get_xdata()[0] for line in value.lines[1::2]] == pytest.approx([0.75, 1.25])
     assert [bar.get_height() for bar in support.containers[0]] == [0, 0, 0, 1]
     assert [bar.get_height() for bar in shares.patches] == [0.75, 0.25, 0.25, 0.75]
-    assert [bar.get_width() for bar in departures.patches] == [30, 60, 0]
+    assert [bar.get_width() for bar in departures.patches] == pytest.approx([1 / 3, 2 / 3, 0])
     assert departures.get_yticklabels()[0].get_text().startswith("$\\bad{$:  =1+1 → ")
 
 

@@ -40,8 +40,10 @@ def by_state(policy: LookupPolicy) -> Columns:
 
 
 def page(policy: LookupPolicy, source: str) -> Any:
-    figure = optional_import("matplotlib.figure", "plot").Figure(figsize=(11, 10), layout="constrained")
-    top, middle, bottom = figure.subfigures(3, 1, height_ratios=(0.62, 1, 1.3))
+    lines = min(len(_departing(policy)), _MOST_STATES)
+    inches = (1.3 if policy.estimate.reason else 2, 3.3, 1.2 + 0.21 * lines if lines else 0.6)
+    figure = optional_import("matplotlib.figure", "plot").Figure(figsize=(11, sum(inches) + 0.5), layout="constrained")
+    top, middle, bottom = figure.subfigures(3, 1, height_ratios=inches)
     if policy.estimate.reason:
         _no_estimate(policy.estimate, top.subplots())
     else:
@@ -49,7 +51,7 @@ def page(policy: LookupPolicy, source: str) -> Any:
     left, right = middle.subplots(1, 2)
     _rows_behind(policy, left)
     _action_shares(policy, right)
-    _departures(policy, bottom.subplots())
+    _departures(policy, bottom)
     title = f"{_short(source, 30)}: the policy is {HEADLINES[policy.estimate.verdict]}"
     figure.suptitle(title, fontweight="bold", **_AS_TEXT)
     figure.supxlabel(f"{ASSUMPTIONS.capitalize()}.", fontsize="small", color=_QUIET)
@@ -68,7 +70,7 @@ def _values(found: Estimate, ax: Any, gain_ax: Any) -> None:
     gain_ax.set_yticks([])
     for side in (ax, gain_ax):
         side.set_ylim(-0.5, 1.7)
-        side.margins(x=0.25)
+        side.margins(x=0.35)
         side.locator_params(axis="x", nbins=5)
 
 
@@ -130,40 +132,47 @@ def _paired_bars(ax: Any, names: list[str], counts: dict[str, np.ndarray], first
     ax.legend(fontsize="small", frameon=False, ncols=2, loc="upper left")
 
 
-def _departures(policy: LookupPolicy, ax: Any) -> None:
+def _departures(policy: LookupPolicy, panel: Any) -> None:
     rows = policy.visits.sum(1)
-    support = _support(policy)
-    usual = _usual(policy)
-    departs = np.flatnonzero((usual != policy.action) & (rows > 0))
+    departs = _departing(policy)
     title = (
         f"The policy departs from the log's usual action in {len(departs):,} of {np.count_nonzero(rows):,} state(s), "
         f"with {rows[departs].sum() / rows.sum():.0%} of the rows"
     )
-    shown = departs[np.argsort(-rows[departs], kind="stable")[:_MOST_STATES]]
-    _axes(ax, "", "rows of the state" + f", for the {len(shown)} with the most" * (len(shown) < len(departs)), "")
-    ax.figure.suptitle(title, x=0.06, ha="left")
-    if not len(shown):
-        ax.set_axis_off()
+    panel.suptitle(title)
+    if not len(departs):
         return
+    shown = departs[:_MOST_STATES]
+    across = "share of the state's rows" + f", in the {len(shown)} states with the most" * (len(shown) < len(departs))
+    ax = _axes(panel.subplots(), "", across, "")
+    support = _support(policy)
     most = policy.visits.max(1)
     left = np.zeros(len(shown))
-    for width, color, label in (
+    for part, color, label in (
         (support, _MEASURED, "the policy's action"),
         (most, _QUIET, "the usual action"),
         (rows - support - most, "#d0d0d0", "other actions"),
     ):
-        ax.barh(np.arange(len(shown)), width[shown], 0.7, left, color=color, label=label)
-        left += width[shown]
+        width = part[shown] / rows[shown]
+        ax.barh(np.arange(len(shown)), width, 0.7, left, color=color, label=label)
+        left += width
     states = policy.labels.states
     actions = policy.labels.actions
+    usual = _usual(policy)
     names = [f"{_short(states[s])}:  {_short(actions[usual[s]])} → {_short(actions[policy.action[s]])}" for s in shown]
     ax.set_yticks(range(len(shown)), names, fontsize="small", **_AS_TEXT)
     for place, state in enumerate(shown):
-        ax.text(rows[state], place, f" {support[state]:,} of {rows[state]:,}", va="center", fontsize="small")
-    ax.margins(x=0.14)
-    ax.set(ylim=(max(len(shown), 6) - 0.4, -0.6), ylabel="state:  usual → policy")
-    ax.locator_params(axis="x", integer=True)
-    ax.legend(fontsize="small", frameon=False, ncols=3, loc="lower left", bbox_to_anchor=(0, 0.99))
+        ax.text(1, place, f" {support[state]:,} of {rows[state]:,} rows", va="center", fontsize="small")
+    ax.text(0, 1.01, "state:  usual → policy  ", transform=ax.transAxes, ha="right", va="bottom", fontsize="small")
+    ax.set(xlim=(0, 1), ylim=(len(shown) - 0.4, -0.6))
+    ax.xaxis.set_major_formatter("{x:.0%}")
+    ax.legend(fontsize="small", frameon=False, ncols=3, loc="lower left", bbox_to_anchor=(0, 1), borderaxespad=0)
+
+
+def _departing(policy: LookupPolicy) -> np.ndarray:
+    """The states in which the policy's action is not the usual one, from the one with the most rows down."""
+    states = np.flatnonzero(_usual(policy) != policy.action)
+    return states[np.argsort(-policy.visits[states].sum(1), kind="stable")]
 
 
 def _support(policy: LookupPolicy) -> np.ndarray:

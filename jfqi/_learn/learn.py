@@ -67,8 +67,9 @@ def learn(
     gamma = float(checks.as_gamma(gamma))
     seed = checks.as_count("seed", seed, least=0)
     chosen = _as_regressor(regressor, log, seed)
-    if iterations is None and chosen in (None, Table()):
-        table = learn_table(log, gamma, seed, textbook=chosen is not None)
+    is_textbook = isinstance(chosen, Table) and chosen.floor is None
+    if iterations is None and (chosen is None or is_textbook):
+        table = learn_table(log, gamma, seed, textbook=is_textbook)
         if table.status == Status.DIVERGED:
             # The planner's own refusal names a state at fault.
             solve(Table().bind(log, gamma).counted.mdp)
@@ -141,10 +142,10 @@ def _horizon(gamma: float) -> int:
 
 
 def _tabulated(fit: Fit, log: Dataset) -> LearnedTable:
-    """Any regressor's greedy policy on the log's labels."""
+    """Any regressor's greedy policy on the log's labels, among the actions that were tried in each state."""
     visits = np.asarray(count(log).visits, np.int64)
     acts = visits.any(1)
-    q = np.asarray(fit.predict(ids=np.arange(len(visits))))
+    q = np.where(visits > 0, fit.predict(ids=np.arange(len(visits))), -np.inf)
     action = np.where(acts, q.argmax(1), -1)
     reason = "only the default and the converged table are cross-fitted. Evaluate this policy on another log."
     value = np.where(acts, q.max(1), np.nan)
