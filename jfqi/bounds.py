@@ -13,16 +13,19 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jfqi._base import Array, ArrayLike, Flag, Float, checks, record
+from jfqi._base import Array, ArrayLike, Flag, Float, Int, checks, record
 from jfqi._base.loops import spoil
 from jfqi._base.precision import as_array, entry_point, is_concrete, namespace
-from jfqi._base.types import QStack
+from jfqi._base.types import QStack, Values
 from jfqi._exact import ClassLike
+from jfqi._model.bellman import all_finite, greedy, on_allowed, state_values, tables_on
+from jfqi._model.mdp import MDP, require_mdp
 from jfqi._search.function_class import FunctionClass
 from jfqi._search.storage import as_class
 
 __all__ = [
     "Rates",
+    "ValueGap",
     "error_bound",
     "hoeffding_deviation",
     "iterations_needed",
@@ -33,6 +36,7 @@ __all__ = [
     "rows_needed",
     "singh_yee_q",
     "singh_yee_v",
+    "value_gap",
 ]
 
 
@@ -49,6 +53,21 @@ class Rates:
     slow: Array
     fast: Array
     best: Array
+
+
+@record
+class ValueGap:
+    """Both sides of Jiang's Lemma 1, state by state. So `gap` ≤ `bound` in every weighted norm too.
+
+    Attributes:
+        gap: |V_f − V_g|.
+        policy: The action that maximises max(f, g).
+        bound: |f − g| at that action.
+    """
+
+    gap: Values
+    policy: Int[Array, " S"]
+    bound: Values
 
 
 @runtime_checkable
@@ -217,6 +236,27 @@ def hoeffding_deviation(
     """
     union = _log_union(F, holds_init, delta) + math.log(2)
     return _at_least("spread", spread) ** 2 * (union / (2 * _at_least("n", n, 1))) ** 0.5
+
+
+@entry_point
+def value_gap(mdp: MDP, f: ArrayLike, g: ArrayLike) -> ValueGap:
+    """Jiang's Lemma 1 for any two tables `[S, A]`. The model only says which pairs are allowed.
+
+    >>> mdp = MDP.from_arrays([[[1.0], [1.0]]], [[0.0, 0.0]], gamma=0.5)
+    >>> value_gap(mdp, [[1.0, 4.0]], [[3.0, 2.0]])
+    ValueGap(gap=[1], policy=[1], bound=[2])
+    """
+    require_mdp(mdp)
+    tables = {name: on_allowed(tables_on(mdp, name, table), mdp.allowed) for name, table in {"f": f, "g": g}.items()}
+    for name, table in tables.items():
+        checks.require_shape(name, table, mdp.shape, "[S, A]")
+    one, other = tables.values()
+    xp = namespace(one, other)
+    policy = greedy(xp.maximum(one, other), mdp.allowed)
+    gap = xp.abs(state_values(one, mdp.allowed) - state_values(other, mdp.allowed))
+    bound = xp.abs(one - other)[np.arange(mdp.num_states), policy]
+    found = spoil(all_finite(one - other, mdp.allowed), (gap, policy, bound))
+    return ValueGap(*map(mdp.labels.tag, found))
 
 
 @entry_point

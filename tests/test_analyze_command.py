@@ -43,8 +43,10 @@ sys.exit(main(["analyze"]))
     done = subprocess.run([sys.executable, "-c", script], cwd=Path(__file__).parents[1], capture_output=True)
     assert (done.returncode, done.stderr) == (0, b"")
     words = " ".join(done.stdout.decode("ascii").split())
-    for phrase in ("closure holds", "inherent Bellman error", "path members", "suboptimality 0:", "not vacuous"):
+    for phrase in ("closure holds", "inherent Bellman error", "path members", "suboptimality 0:", "main risk"):
         assert phrase in words
+    assert words.startswith("On this log FQI finds an optimal policy.")
+    assert "on 10,000 rows, except with probability 0.05, the loss is at most 0. It is not vacuous." in words
 
 
 def test_a_model_file_and_a_class_file(analyze):
@@ -68,7 +70,8 @@ def test_gymnasium_at_gamma_one(analyze):
     assert (facts["optimal_value"], facts["members"], facts["bound"]) == (-13, 64, "inf")
     assert facts["suboptimality"] == pytest.approx(0, abs=1e-9)
     words = analyze("--gym CliffWalking-v1 --gamma 1 --members 64 --iterations 30")[1]
-    assert "No guarantee: gamma is 1" in words
+    assert "No textbook guarantee: gamma is 1" in words
+    assert facts["sharp_bound"] == 0
 
 
 def test_the_seed_decides_the_log_and_not_the_class(analyze):
@@ -78,7 +81,10 @@ def test_the_seed_decides_the_log_and_not_the_class(analyze):
     assert first["bound"] == other["bound"]
     assert first["optimal_value"] == jfqi.solve(jfqi.problems.chain(3, slip=0.2, gamma=0.7)).value
     rows = int(first["rows_to_say_anything"])
-    assert [json.loads(analyze(f"--rows {n} --json")[1])["vacuous"] for n in (rows - 1, rows)] == [True, False]
+    assert [json.loads(analyze(f"--rows {n} --no-sharp --json")[1])["vacuous"] for n in (rows - 1, rows)] == [
+        True,
+        False,
+    ]
 
 
 @pytest.mark.parametrize(

@@ -249,7 +249,7 @@ FAULTS = {
     "hidden must be": lambda: run(MLP((0,))),
     "tolerance is -1": lambda: run(KNN(), tolerance=-1),
     "feature vectors": lambda: run(Table()),
-    r"Table\(\) takes counts": lambda: run(KNN(), jfqi.count(Dataset([0], [0], [0], [0]))),
+    "use Table or Linear": lambda: run(KNN(), jfqi.count(Dataset([0], [0], [0], [0]))),
     r"for plain state ids, use Table\(\)": lambda: run(Linear(), Dataset([10**6], [0], [0], [0])),
     r"Wrap the Ridge": lambda: run(Ridge()),
     "scikit-learn regressor": lambda: run(Sklearn(LogisticRegression())),

@@ -19,13 +19,17 @@ KEY = jax.random.key(0)
 
 def test_the_worked_ladder():
     mdp, F = cyc()
-    result = jfqi.analyze(mdp, F, balanced_log(mdp, 2500), iterations=2)
+    result = jfqi.analyze(mdp, F, balanced_log(mdp, 2500), iterations=2, reward_range=(0, 2))
     expected = [1, 2, 4, 8, 12, 14.721349, 18.236068, 24.472136, 28, 29.500028, 29.500028]
     np.testing.assert_allclose(result.ladder, expected, atol=1e-6)
     known = result.assumptions
     assert (known.spread, known.init_error, known.inherent_error, result.norm_bound) == (4, 4, 4, 4)
     assert (result.suboptimality, result.bound, result.vacuous, result.refusals) == (1, result.ladder[9], True, ())
-    assert jfqi.analyze(mdp, F, balanced_log(mdp, 2500), iterations=100_001).suboptimality == 0
+    assert result.sharp is None and "reward_range" in result.sharp_refusal
+    # Left to the model, the values lie in [0, 3]. The rows are not random, so the sharp bound is the loss.
+    own = jfqi.analyze(mdp, F, balanced_log(mdp, 2500), iterations=100_001)
+    assert (*own.assumptions.value_range, own.assumptions.init_error) == pytest.approx((0, 3, 3))
+    assert (own.suboptimality, own.sharp_bound, own.sharp.members.tolist()) == (0, 0, [1])
 
 
 def test_realizability_is_not_enough():
@@ -67,7 +71,7 @@ def random_instance(seed, closed, gamma):
 def test_the_deterministic_rungs_are_in_order(seed, closed, gamma, iterations):
     mdp, F, rho, init = random_instance(seed, closed, gamma)
     data = jfqi.sample(jax.random.key(seed), mdp, 60, rho)
-    result = jfqi.analyze(mdp, F, data, rho=rho, iterations=iterations, init=init)
+    result = jfqi.analyze(mdp, F, data, rho=rho, iterations=iterations, init=init, sharp=False)
     ladder, errors, tiny = result.ladder, result.errors, 1e-9
     assert np.isfinite(ladder).all()
     assert (np.delete(np.diff(ladder), 8) >= -tiny).all()
@@ -92,7 +96,7 @@ def test_the_deterministic_rungs_are_in_order(seed, closed, gamma, iterations):
 
     residuals, mass = every_residual(mdp, F, targets, rho)
     assert result.deviation == pytest.approx(abs(losses - residuals**2 @ mass).max())
-    assert abs(residuals).max() <= result.assumptions.spread + tiny
+    assert abs(residuals).max() == pytest.approx(result.assumptions.spread)
     assert abs(init - q_star)[mdp.allowed].max() <= result.assumptions.init_error + tiny
 
 
@@ -178,8 +182,12 @@ def test_trajectories_count_as_episodes(chain):
 
 def test_gamma_one_keeps_the_exact_quantities():
     mdp, F = cyc()
-    result = jfqi.analyze(mdp.with_gamma(1), F, balanced_log(mdp, 5), iterations=2)
-    assert result.ladder[0] == result.suboptimality == 2
+    ending = jfqi.analyze(mdp.with_gamma(1), F, balanced_log(mdp, 5), iterations=2)
+    assert ending.ladder[0] == ending.suboptimality == 2
+    # Two steps, each with c = 4: errors are felt 2 + 1 times by each of two policies, and f₀ is forgotten.
+    assert ending.bound == pytest.approx(2 * 3 * 2 * ending.radius.best)
+    idle = MDP.from_outcomes([0, 0], [0, 1], [0, 0], [1, 1], [1, 0], [True, False], gamma=1)
+    result = jfqi.analyze(idle, [[[0, 0]], [[1, 0]], [[1, 1]]], balanced_log(idle, 5), iterations=2)
     assert (np.diff(result.ladder[:4]) >= 0).all()
     assert np.isfinite(result.ladder).tolist() == [True] * 4 + [False] * 7
     assert "gamma is 1" in result.refusals[0]
@@ -209,7 +217,7 @@ def test_a_grid_stands_in_for_its_stack(chain):
     assert np.isnan(fine.ladder).tolist() == [False] * 8 + [True, False, False]
     known = fine.assumptions
     assert known.inherent_error >= known.closure.upper > 0
-    expected = bounds.radius(201**4, len(data), spread=1.5, inherent_error=known.inherent_error)
+    expected = bounds.radius(201**4, len(data), spread=1, inherent_error=known.inherent_error)
     assert fine.radius.fast == pytest.approx(expected.fast)
 
 

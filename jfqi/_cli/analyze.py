@@ -1,7 +1,6 @@
 """`jfqi analyze`: draws a log from a known model, runs FQI on it, and sets the result beside its guarantee."""
 
 import argparse
-import itertools
 import math
 import warnings
 from pathlib import Path
@@ -13,10 +12,10 @@ import numpy as np
 from jfqi import plots, problems
 from jfqi._base import InputError
 from jfqi._base.checks import optional_import
-from jfqi._base.precision import entry_point
 from jfqi._base.types import QStack
 from jfqi._base.writing import to_json, write_whole
-from jfqi._classes.orbits import closed_class, orbit
+from jfqi._classes.decoys import path_with_decoys
+from jfqi._classes.orbits import closed_class
 from jfqi._cli import report
 from jfqi._cli.inputs import MODEL, add_reading_options, load_model, refuse_options
 from jfqi._cli.output import printable
@@ -26,10 +25,10 @@ from jfqi._model.mdp import MDP, as_rho
 from jfqi._replicate.draws import MAX_DRAWS, draw_counts
 from jfqi._replicate.experiment import MAX_CLASS_ENTRIES
 from jfqi._replicate.replication import Replication, replicate
-from jfqi._search.problem import Problem
 from jfqi._theory.analysis import Analysis, analyze
 
 _EXAMPLE_GAMMA = 0.7
+_EXAMPLE_RIVALS = 128
 _GYM_GAMMA = 0.99
 _MEMBERS = 2048
 _MOST_ITERATIONS = 2000
@@ -47,13 +46,18 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--gamma", type=float, help=f"the discount; needed for MODEL (default for --gym: {_GYM_GAMMA})")
     members = parser.add_mutually_exclusive_group()
     members.add_argument("--class", dest="class_file", metavar="FILE.npy", help="the class, an array [N, S, A]")
-    members.add_argument(
-        "--members", type=size, help=f"the size of the class built around value iteration (default: {_MEMBERS:,})"
+    members.add_argument("--members", type=size, help=f"the size of the default class (default: {_MEMBERS:,})")
+    parser.add_argument(
+        "--rows", type=size, help="rows in the log, such as 1e9; they cost nothing (default: 1e6; example: 1e4)"
     )
-    parser.add_argument("--rows", type=size, help="rows in the log, such as 1e9; they cost nothing (default: 1e6)")
     parser.add_argument("--iterations", type=size, help="default: enough to forget the first iterate")
     parser.add_argument("--delta", type=float, default=0.05, help="the guarantee may fail this often (default: 0.05)")
     parser.add_argument("--seed", type=seed, default=0, help="for the log (default: 0)")
+    parser.add_argument(
+        "--sharp",
+        action=argparse.BooleanOptionalAction,
+        help="the sharp guarantee (default: unless it would take long)",
+    )
     parser.add_argument("--json", action="store_true", help="print JSON instead of words")
     parser.add_argument("--out", type=Path, metavar="DIR", help="also write analysis.json and analysis.png there")
     add_reading_options(parser, MODEL)
@@ -78,19 +82,21 @@ def run(arguments: argparse.Namespace) -> None:
             raise InputError(f"{arguments.out} is not a folder; --out names the folder to write into.")
     name, mdp = _model(arguments)
     example = arguments.model is None and arguments.gym is None
-    rows = arguments.rows or (10**8 if example else 10**6)
+    rows = arguments.rows or (10**4 if example else 10**6)
     iterations = arguments.iterations or _enough(mdp)
-    origin = "around value iteration's path"
+    origin = "on value iteration's path, and decoys of them with actions swapped"
     if arguments.class_file is not None:
         origin = f"from {arguments.class_file}"
         F = _load_class(arguments.class_file, mdp)
     elif example and arguments.members is None:
-        origin += ", with all their backups"
-        F = np.asarray(closed_class(mdp, _around_value_iteration(mdp, 128)))
+        origin = "around value iteration's path, with all their backups"
+        F = _example_class(mdp)
     else:
-        F = _around_value_iteration(mdp, arguments.members)
+        F = _default_class(mdp, arguments.members, _enough(mdp))
     counts = draw_counts(np.random.default_rng([arguments.seed, 1]), mdp, rows, as_rho(mdp, None)[0])
-    analysis = analyze(mdp, F, counts, iterations=iterations, delta=arguments.delta, independent=True)
+    analysis = analyze(
+        mdp, F, counts, iterations=iterations, delta=arguments.delta, independent=True, sharp=arguments.sharp
+    )
     facts = report.facts(analysis, mdp, name=name, members=len(F), origin=origin, seed=arguments.seed)
     if arguments.out is not None:
         first = F[:_FIGURE_MEMBERS]
@@ -137,30 +143,22 @@ def _load_class(path: str, mdp: MDP) -> QStack:
     return F
 
 
-def _around_value_iteration(mdp: MDP, members: int | None) -> QStack:
-    """The path 0, T0, T²0, …, and noisy copies of it at many scales. It never depends on the log."""
+def _default_class(mdp: MDP, members: int | None, iterations: int) -> QStack:
     members = members or min(_MEMBERS, max(MAX_CLASS_ENTRIES // 4 // mdp.allowed.size, 2))
     if members * mdp.allowed.size > MAX_CLASS_ENTRIES:
         raise InputError(
             f"{members:,} members of {mdp.allowed.size:,} pairs are over the limit of {MAX_CLASS_ENTRIES:,} values "
             "for a class that is built in memory; lower --members, or pass a file with --class."
         )
-    path = _value_iteration(mdp, max(min(3 * members // 4, _enough(mdp) + 1), 1))
-    path = path[: 1 + np.count_nonzero((path[1:] != path[:-1]).any((1, 2)))]
-    rng = np.random.default_rng(0)
-    copies = members - len(path)
-    # Half of the copies are of the path's end, where FQI spends most of its iterations.
-    originals = np.linspace(0, 2 * len(path), copies).astype(int).clip(max=len(path) - 1)
-    scales = (np.abs(path).max() or 1) * rng.permutation(np.geomspace(0.1, 1e-5, copies))
-    noise = scales[:, None, None] * rng.standard_normal((copies, *mdp.shape))
-    return np.concatenate([path, path[originals] + noise * mdp.allowed])
+    return path_with_decoys(mdp, members, iterations)
 
 
-@entry_point
-def _value_iteration(mdp: MDP, length: int) -> QStack:
-    zero = np.zeros(mdp.shape)
-    backups = itertools.islice(orbit(Problem.of(mdp, None), zero), length - 1)
-    return np.stack([zero, *(backup for backup, _ in backups)])
+def _example_class(mdp: MDP) -> QStack:
+    """It is closed, and has members at every distance from Q*, so that the figure shows a rate."""
+    decoys = path_with_decoys(mdp, _MEMBERS, _enough(mdp))
+    scales = np.geomspace(0.3, 1e-5, _EXAMPLE_RIVALS)[:, None, None]
+    rivals = decoys[-1] + scales * np.random.default_rng(0).standard_normal((_EXAMPLE_RIVALS, *mdp.shape))
+    return np.asarray(closed_class(mdp, np.concatenate([decoys, rivals])))
 
 
 def _replicate(mdp: MDP, F: QStack, analysis: Analysis, seed: int) -> Replication | None:

@@ -7,12 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from jfqi import bounds
-from jfqi._base import Scalar
 from jfqi._cli.output import printable
 from jfqi._model.mdp import MDP
 from jfqi._theory.analysis import Analysis
-from jfqi._theory.ladder import RUNGS, round_up
+from jfqi._theory.ladder import RUNGS
+from jfqi._theory.report import at_most, number
 
 _PATH_ENDS = 6
 
@@ -22,8 +21,11 @@ def facts(analysis: Analysis, mdp: MDP, *, name: str, members: int, origin: str,
     assumptions = analysis.assumptions
     coverage = assumptions.coverage
     fit = analysis.fit
+    closure = assumptions.closure
+    assert closure is not None
     reached = coverage.worst_state >= 0
     return {
+        "verdict": analysis.verdict,
         "model": name,
         "states": mdp.num_states,
         "actions": mdp.num_actions,
@@ -39,10 +41,10 @@ def facts(analysis: Analysis, mdp: MDP, *, name: str, members: int, origin: str,
         "spread": assumptions.spread,
         "realizable": analysis.realizability.realizable,
         "distance_to_class": np.sqrt(analysis.realizability.distance),
-        "closed": assumptions.closure.closed,
-        "inherent_bellman_error": assumptions.closure.error,
+        "closed": closure.closed,
+        "inherent_bellman_error": closure.error,
         "inherent_error_with_init": assumptions.inherent_error,
-        "worst_member": assumptions.closure.worst,
+        "worst_member": closure.worst,
         "concentrability": {
             "lower": coverage.lower,
             "upper": coverage.upper,
@@ -67,6 +69,10 @@ def facts(analysis: Analysis, mdp: MDP, *, name: str, members: int, origin: str,
         "suboptimality": analysis.suboptimality,
         "ladder": analysis.ladder,
         "rungs": RUNGS,
+        "sharp_bound": analysis.sharp_bound,
+        "sharp_vacuous": analysis.sharp_vacuous,
+        "sharp": analysis.sharp and dataclasses.asdict(analysis.sharp),
+        "sharp_refusal": analysis.sharp_refusal,
         "bound": analysis.bound,
         "discounted_bound": analysis.discounted_bound,
         "norm_bound": analysis.norm_bound,
@@ -74,27 +80,9 @@ def facts(analysis: Analysis, mdp: MDP, *, name: str, members: int, origin: str,
         "sup_bound": analysis.sup_bound,
         "worst_loss": analysis.worst_loss,
         "vacuous": analysis.vacuous,
-        "rows_to_say_anything": _rows_to_say_anything(analysis),
+        "rows_to_say_anything": analysis.rows_needed(float(analysis.worst_loss)) if analysis.worst_loss else math.inf,
         "refusals": analysis.refusals,
     }
-
-
-def _rows_to_say_anything(analysis: Analysis) -> Scalar:
-    known = analysis.assumptions
-    if analysis.refusals or analysis.worst_loss == 0:
-        return math.inf
-    return bounds.rows_needed(
-        analysis.worst_loss,
-        known,
-        spread=known.spread,
-        inherent_error=known.inherent_error,
-        concentrability=known.coverage.upper,
-        gamma=analysis.gamma,
-        iterations=analysis.fit.iterations,
-        init_error=known.init_error,
-        delta=analysis.delta,
-        holds_init=known.holds_init,
-    )
 
 
 def headline(facts: dict[str, Any]) -> str:
@@ -110,17 +98,17 @@ def words(facts: dict[str, Any]) -> str:
         },
         "Assumptions": _assumptions(facts),
         "What happened": _outcome(facts),
-        "The proof, one inequality at a time (each line bounds the one above; only 9 can fail)": {
-            f"{rung:>2}  {(_at_most if rung > 8 else _number)(value)}": RUNGS[rung]
+        "The sharp guarantee, which needs no closure or coverage": _sharp(facts),
+        "The textbook's proof, step by step (each line bounds the one above; only 9 can fail)": {
+            f"{rung:>2}  {(at_most if rung > 8 else number)(value)}": RUNGS[rung]
             for rung, value in enumerate(facts["ladder"])
         },
     }
-    lines = []
+    lines = [_wrap("", line) for line in facts["verdict"].split("\n")]
     for title, entries in sections.items():
-        lines.append(title)
-        lines += [_wrap(f"  {label:<15}", text) for label, text in entries.items()]
-        lines.append("")
-    return "\n".join([*lines, _wrap("", _verdict(facts))])
+        if entries:
+            lines += ["", title, *(_wrap(f"  {label:<15}", text) for label, text in entries.items())]
+    return "\n".join(lines)
 
 
 def _wrap(label: str, text: str) -> str:
@@ -128,32 +116,24 @@ def _wrap(label: str, text: str) -> str:
     return textwrap.fill(printable(text), 100, break_long_words=False, break_on_hyphens=False, **indents)
 
 
-def _number(value: float) -> str:
-    return "infinite" if math.isinf(value) else f"{value + 0.0:.3g}"
-
-
-def _at_most(value: float) -> str:
-    return _number(round_up(value))
-
-
 def _assumptions(facts: dict[str, Any]) -> dict[str, str]:
     coverage = facts["concentrability"]
     rewards, values = ("[{:.4g}, {:.4g}]".format(*facts[name]) for name in ("reward_range", "value_range"))
-    error = f"the inherent Bellman error (squared) is {_number(facts['inherent_bellman_error'])}"
-    lower = _number(coverage["lower"])
-    upper = _number(coverage["upper"])
+    error = f"the inherent Bellman error (squared) is {number(facts['inherent_bellman_error'])}"
+    lower = number(coverage["lower"])
+    upper = number(coverage["upper"])
     when = f"at time {coverage['worst_time']}" if coverage["worst_time"] >= 0 else "at a late time"
     worst = "" if coverage["worst_state"] is None else f", worst in state {coverage['worst_state']} {when}"
     return {
-        "ranges": f"rewards lie in {rewards}, so values lie in {values}",
+        "ranges": f"rewards lie in {rewards}, and values in {values}",
         "realizability": "holds: Q* is a member"
         if facts["realizable"]
-        else f"fails: the nearest member is {_number(facts['distance_to_class'])} from Q*",
+        else f"fails: the nearest member is {number(facts['distance_to_class'])} from Q*",
         "closure": f"holds: every backup is a member; {error}"
         if facts["closed"]
         else f"fails: {error}, at member {facts['worst_member']}",
         "coverage": f"concentrability is {upper if lower == upper else f'between {lower} and {upper}'}{worst}; "
-        f"discounted, at most {_at_most(coverage['discounted']['upper'])}",
+        f"discounted, at most {at_most(coverage['discounted']['upper'])}",
     }
 
 
@@ -166,28 +146,28 @@ def _outcome(facts: dict[str, Any]) -> dict[str, str]:
     j = int(np.argmax(errors["total"]))
     return {
         "path": f"members {', '.join(shown)}: {ending} ({facts['iterations']:,} iterations)",
-        "step error": f"largest at iteration {j + 1}: {_number(errors['total'][j])} (estimation "
-        f"{_number(errors['estimation'][j])}, approximation {_number(errors['approximation'][j])}); "
-        f"its bound is {_at_most(facts['radius']['best'])}",
-        "deviation": f"no loss is more than {_at_most(facts['deviation'])} from its mean; "
-        f"Hoeffding's bound is {_at_most(facts['deviation_bound'])}",
-        "suboptimality": f"{_number(facts['suboptimality'])}: the policy is worth {facts['value']:.6g}, "
+        "step error": f"largest at iteration {j + 1}: {number(errors['total'][j])} (estimation "
+        f"{number(errors['estimation'][j])}, approximation {number(errors['approximation'][j])}); "
+        f"its bound is {at_most(facts['radius']['best'])}",
+        "deviation": f"no loss is more than {at_most(facts['deviation'])} from its mean; "
+        f"Hoeffding's bound is {at_most(facts['deviation_bound'])}",
+        "suboptimality": f"{number(facts['suboptimality'])}: the policy is worth {facts['value']:.6g}, "
         f"and the best {facts['optimal_value']:.6g}",
     }
 
 
-def _verdict(facts: dict[str, Any]) -> str:
-    if facts["refusals"]:
-        return f"No guarantee: {'; '.join(facts['refusals'])}. The exact quantities above still hold."
-    span = _number(facts["worst_loss"])
-    rows = facts["rows_to_say_anything"]
-    claim = f"Guarantee: except with probability {facts['delta']:g}, the loss is at most {_at_most(facts['bound'])}."
-    if not facts["vacuous"]:
-        return f"{claim} It is not vacuous: the worst policy loses {span}."
-    if facts["worst_loss"] == 0:
-        mend = "Every policy is optimal."
-    elif math.isinf(rows):
-        mend = "No number of rows would mend that: it takes a class that is nearer to closed, or more iterations."
-    else:
-        mend = f"It would say more from {_at_most(rows)} rows on." if rows > facts["rows"] else ""
-    return f"{claim} That is vacuous: the worst policy loses {span}. {mend}"
+def _sharp(facts: dict[str, Any]) -> dict[str, str]:
+    sharp = facts["sharp"]
+    if sharp is None:
+        return {}
+    entries = {
+        "last iterate": f"one of {len(sharp['members']):,} members, except with probability "
+        f"{at_most(sharp['failure'])}; the worst of them loses {at_most(sharp['loss'])}"
+    }
+    if step := sharp["step"]:
+        source = "the first iterate" if step["source"] < 0 else f"member {step['source']}"
+        entries["main risk"] = (
+            f"a step from {source} to member {step['member']} in place of {step['expected']}, "
+            f"with probability at most {at_most(step['probability'])}"
+        )
+    return entries

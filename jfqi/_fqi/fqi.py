@@ -38,6 +38,7 @@ def fqi(
     tolerance: ArrayLike | None = None,
     keep: bool = False,
     policy: PolicyLike | None = None,
+    rho: ArrayLike | None = None,
 ) -> Fit:
     """Iterates f_k = argmin over F of L_D(·; f_{k−1}) on one log.
 
@@ -45,8 +46,8 @@ def fqi(
 
     Args:
         F_or_regressor: A stacked class `[N, S, A]`, a `FunctionClass` such as a grid, or a regressor.
-        data: The log; for a finite class or `Table`, also its `count`, or a model, which stands for
-            unlimited data spread evenly over its pairs.
+        data: The log; for a finite class, `Table` or `Linear`, also its `count`, or a model, which stands for
+            unlimited data.
         gamma: The discount. As everywhere, it replaces that of a model.
         iterations: The most fits to make, a plain integer.
         init: f₀: a `Fit`, a function from states to `[m, A]`, or a table `[S, A]`. By default the zero function.
@@ -57,6 +58,7 @@ def fqi(
         keep: Whether to return every iterate, as `fit.iterates`.
         policy: Evaluates this policy instead: its mean takes the place of the max in the targets. It is
             actions `[S]`, probabilities `[S, A]`, a function from states to either, or a `Fit`.
+        rho: For a model, the law of the pairs, `[S, A]`; by default uniform over the allowed ones.
 
     >>> data = Dataset(state=[0], action=[0], reward=[1.0], next_state=[0])
     >>> fit = fqi([[[0.0]], [[1.0]], [[2.0]]], data, gamma=0.9, iterations=4)
@@ -67,7 +69,10 @@ def fqi(
     checks.require_at_most("iterations", iterations, MAX_ITERATIONS)
     tolerance = _as_tolerance(tolerance)
     checks.require_type("The log", data, Dataset, Counts, MDP)
-    data = Counts.unlimited(data) if isinstance(data, MDP) else data
+    if isinstance(data, MDP):
+        data = Counts.unlimited(data, rho)
+    elif rho is not None:
+        raise InputError("rho is only for a model, which stands for unlimited data: a log has its own weights.")
     policy = None if policy is None else as_policy(policy)
     fitter = _as_learner(F_or_regressor, data.labels).bind(data, gamma, policy)
     first = fitter.start(init)

@@ -152,7 +152,7 @@ class RowBackup:
 def as_rows(data: Dataset | Counts) -> Dataset:
     if not isinstance(data, Dataset):
         raise InputError(
-            f"This regressor needs the rows of a jfqi.Dataset, not a {type(data).__name__}; Table() takes counts."
+            f"This regressor needs the rows of a jfqi.Dataset, not a {type(data).__name__}; use Table or Linear."
         )
     if not is_concrete(data) or data.action.ndim != 1:
         raise InputError("This regressor is set up outside JAX, so its log cannot be traced or batched.")

@@ -34,20 +34,10 @@ class Model(MDP):
     """An `MDP` that remembers the user's labels.
 
     Attributes:
-        states: The label of each state id.
-        actions: The label of each action id.
         unused_columns: The file's columns that play no part.
     """
 
     unused_columns: tuple[str, ...] = static(repr=False)
-
-    @property
-    def states(self) -> tuple[Any, ...]:
-        return self.labels.states.labels
-
-    @property
-    def actions(self) -> tuple[Any, ...]:
-        return self.labels.actions.labels
 
 
 def read_mdp(

@@ -11,6 +11,7 @@ from jfqi._base.operators import Operator
 from jfqi._base.packing import Use
 from jfqi._base.precision import argmax, entry_point, is_concrete, namespace, widen
 from jfqi._base.types import PairMask, QTable, QTables, Values
+from jfqi._model.labels import labels_of
 from jfqi._model.mdp import MDP, require_mdp
 from jfqi._model.policy import PolicyLike, shares_if_any
 
@@ -148,8 +149,29 @@ def _backup(bellman: Bellman, q: QTables) -> QTables:
 
 @entry_point
 def greedy_policy(mdp: MDP, q: ArrayLike) -> Int[Array, "... S"]:
-    """The best allowed action of `q` `[..., S, A]` in each state; ties go to the lowest action."""
+    """The best allowed action of `q` `[..., S, A]` in each state; ties go to the lowest action.
+
+    Given state values v `[S]`, it looks one step ahead in the model: it is greedy for R + γ P v.
+    """
     require_mdp(mdp)
+    q = q if labels_of(q) else mdp.labels.arrange("q", q, mdp.shape, mdp.allowed, 0)
+    if checks.rank_of("q", q) == 1:
+        q = _look_ahead(Bellman.of(mdp), _values_on(mdp, q))
     tables = tables_on(mdp, "q", q)
     policy = spoil(all_finite(tables, mdp.allowed), greedy(tables, mdp.allowed))
     return mdp.labels.tag(policy) if policy.ndim == 1 else policy
+
+
+def _values_on(mdp: MDP, given: ArrayLike) -> Values:
+    """Checked state values in a model's ids, and 0 in terminal states."""
+    v = checks.as_numbers("v", given, np.float64)
+    acts = ~mdp.terminal
+    own = labels_of(given)
+    if own is None or not own.states:
+        checks.require_shape("v", v, (mdp.num_states,), "[S]")
+    else:
+        v = v[mdp.labels.states_in(own, np.arange(mdp.num_states), "v", acts)]
+    return spoil(checks.require_finite("v", v, where=acts), mask_barred(v, acts, 0))
+
+
+_look_ahead = jax.jit(Bellman.backup)

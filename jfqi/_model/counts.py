@@ -12,11 +12,13 @@ from jfqi._base.precision import as_array, in_float64, is_concrete, namespace
 from jfqi._base.types import PairMask, QTable
 from jfqi._model.data import Dataset, require_log
 from jfqi._model.labels import Labels
-from jfqi._model.mdp import MDP, require_mdp, require_table_fits
+from jfqi._model.mdp import MDP, as_rho, require_mdp, require_table_fits
 from jfqi._model.outcomes import Outcomes
 
 # Logs on so few cells keep the empty ones, so that all such logs share a compilation.
 _KEEP_EMPTY = 2**12
+# The rows that unlimited data counts as: so many that no ridge or prior is felt.
+_ENDLESS = 2.0**80
 
 
 @record
@@ -38,10 +40,21 @@ class Counts:
     labels: Labels = static(default=Labels(), kw_only=True, repr=False)
 
     @classmethod
-    def unlimited(cls, mdp: MDP) -> "Counts":
-        """A model, as unlimited data spread evenly over its pairs."""
+    def unlimited(cls, mdp: MDP, rho: ArrayLike | None = None) -> "Counts":
+        """A model, as unlimited data whose pairs have the law ρ; by default uniform over the allowed ones."""
         require_mdp(mdp)
-        return cls(mdp.outcomes, mdp.allowed.astype(float), mdp.allowed, 0 * mdp.gamma, labels=mdp.labels)
+        if rho is None:
+            return cls(mdp.outcomes, _ENDLESS * mdp.allowed, mdp.allowed, 0 * mdp.gamma, labels=mdp.labels)
+        law, valid = as_rho(mdp, rho)
+        return cls(mdp.outcomes, _ENDLESS * law, mdp.allowed, spoil(valid, 0 * mdp.gamma), labels=mdp.labels)
+
+    def distinct_rows(self) -> tuple[Dataset, Float[np.ndarray, " K"]]:
+        """Each (s, a, s′ or ending) once, with its mean reward, and the number of rows that it stands for."""
+        seen = self.outcomes
+        number = np.ravel(self.visits)[seen.pair] * seen.probability
+        state, action = np.divmod(seen.pair, seen.shape[1])
+        rows = Dataset(state, action, seen.reward, seen.next_state, seen.done, allowed=self.allowed, labels=self.labels)
+        return rows.take(number > 0), number[number > 0]
 
     @property
     def rho(self) -> QTable:
@@ -61,13 +74,9 @@ class Counts:
         """As `Dataset.in_ids_of`."""
         if labels == self.labels:
             return self
-        seen = self.outcomes
-        number = np.ravel(self.visits)[seen.pair] * seen.probability
-        state, action = np.divmod(seen.pair, seen.shape[1])
-        rows = Dataset(state, action, seen.reward, seen.next_state, seen.done, allowed=self.allowed, labels=self.labels)
-        rows = rows.take(number > 0).in_ids_of(labels, shape, owner)
-        cells, allowed = _cells_of(rows, shape)
-        counts = _counts_of(_merge(cells._replace(number=number[number > 0]), shape), shape, allowed, labels)
+        rows, number = self.distinct_rows()
+        cells, allowed = _cells_of(rows.in_ids_of(labels, shape, owner), shape)
+        counts = _counts_of(_merge(cells._replace(number=number), shape), shape, allowed, labels)
         return dataclasses.replace(counts, noise=self.noise)
 
 

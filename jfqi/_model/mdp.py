@@ -54,6 +54,16 @@ class MDP:
         return self.shape[1]
 
     @property
+    def states(self) -> tuple[Any, ...]:
+        """The label of each state id; the ids themselves, if it has none."""
+        return self.labels.states.labels or tuple(range(self.num_states))
+
+    @property
+    def actions(self) -> tuple[Any, ...]:
+        """The label of each action id, likewise."""
+        return self.labels.actions.labels or tuple(range(self.num_actions))
+
+    @property
     def terminal(self) -> Bool[Array, " S"]:
         """The states that have no action."""
         return as_array(~self.allowed.any(-1))

@@ -1,8 +1,10 @@
 """Hands a planning job to the compiled planner or the host's, by one rule whether or not the model is traced."""
 
+import contextlib
+import contextvars
 import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import TypeAlias
 
 import jax
@@ -22,6 +24,19 @@ from jfqi._planning.chains import DENSE_STATES
 from jfqi._planning.steps import Answer, Steps, Verdict, split
 
 Planner: TypeAlias = Callable[..., Answer]
+_IS_ONE_OFF = contextvars.ContextVar("is_one_off", default=False)
+# Up to here the host solves even a dense model in less time than the other planner takes to compile.
+_HOST_STATES = 1024
+
+
+@contextlib.contextmanager
+def sparing_compilation() -> Iterator[None]:
+    """For a job that plans only a few times. Inside this block, a small concrete model is solved on the host."""
+    token = _IS_ONE_OFF.set(True)
+    try:
+        yield
+    finally:
+        _IS_ONE_OFF.reset(token)
 
 
 def plan(on_device: Planner, on_host: Planner, mdp: MDP, *tables: Array, valid: Flag = np.True_) -> Answer:
@@ -33,7 +48,8 @@ def plan(on_device: Planner, on_host: Planner, mdp: MDP, *tables: Array, valid: 
     if not is_concrete(steps, tables):
         steps = dataclasses.replace(steps, gamma=spoil(valid, steps.gamma))
         return _plan_traced(on_device, on_host, steps, moves.transitions(), moves.entries()[:3], tables)
-    if steps.suits_device and not _is_corridor(moves):
+    is_brief = _IS_ONE_OFF.get() and mdp.num_states <= _HOST_STATES
+    if steps.suits_device and not (is_brief or _is_corridor(moves)):
         with jax.core.eval_context():
             operator, odds = moves.cached("device", lambda: resident((moves.transitions(), steps.odds)))
             answer = jax.tree.map(np.asarray, on_device(dataclasses.replace(steps, odds=odds), operator, *tables))

@@ -18,7 +18,7 @@ from jfqi._model.mdp import MDP
 from jfqi._replicate.counted import Algorithm
 from jfqi._replicate.experiment import Experiment
 from jfqi._sharp.guarantee import as_sizes
-from jfqi._theory.assumptions import Assumptions, measure, norms, reward_range_of
+from jfqi._theory.assumptions import Assumptions, measure, norms
 
 
 @record
@@ -104,7 +104,7 @@ def replicate(
     law = experiment.law
     optimum = experiment.optimum
     runs = experiment.run(key, sizes, repeats)
-    known = measure(mdp, experiment.F, experiment.first, law, reward_range_of(mdp))
+    known = measure(mdp, experiment.F, experiment.first, law)
     q_star = on_allowed(optimum.q, mdp.allowed)
     step_error = np.sqrt(runs.worst_step)
 

@@ -1,280 +1,250 @@
 """One run of FQI on a known model: what the theory promises, what happened, and where the two part."""
 
-import dataclasses
+import math
 
 import numpy as np
 
 from jfqi import bounds
-from jfqi._base import ArrayLike, Float, InputError, Scalar, checks, record, static
-from jfqi._base.loops import pad_rows, power_of_two
+from jfqi._base import EPS, ArrayLike, InputError, Scalar, checks
+from jfqi._base.errors import option
 from jfqi._base.precision import in_float64
-from jfqi._base.records import describe
-from jfqi._base.types import QTable, Values
+from jfqi._base.types import QTable
 from jfqi._classes.diagnosis import Realizability, check_realizability
-from jfqi._exact import ClassLike, population_update
-from jfqi._fqi.fqi import fqi
+from jfqi._exact import ClassLike
+from jfqi._fqi.custom import Regressor
+from jfqi._fqi.fitter import Learner
 from jfqi._fqi.functions import QLike, first_table
-from jfqi._fqi.result import Fit, places
-from jfqi._model.bellman import on_allowed, state_values
+from jfqi._fqi.status import Status
+from jfqi._model.bellman import Bellman, expected_values, greedy
 from jfqi._model.counts import Counts
 from jfqi._model.data import Dataset
-from jfqi._model.graphs import reachable_states
 from jfqi._model.mdp import MDP, require_mdp
-from jfqi._model.policy import PolicyLike
-from jfqi._planning.planning import Solution, evaluate, loss_of, solve
+from jfqi._model.policy import PolicyLike, shares_if_any
+from jfqi._planning.dispatch import sparing_compilation
 from jfqi._search.function_class import FunctionClass
 from jfqi._search.storage import as_class
+from jfqi._sharp.guarantee import Guarantee, guarantee
+from jfqi._sharp.steps import TooLarge, require_small
 from jfqi._theory import uniform
-from jfqi._theory.assumptions import Assumptions, backups_of, measure, norms, reward_range_of
+from jfqi._theory.assumptions import Assumptions, measure, norms
 from jfqi._theory.evidence import Evidence, examine
-from jfqi._theory.ladder import Comparison, Path, coverage_rungs
+from jfqi._theory.ladder import Comparison, Control, Prediction, coverage_rungs, discounted_bound
+from jfqi._theory.report import Analysis
+from jfqi._theory.runs import Errors, Trial
+from jfqi.regressors import Linear
+
+__all__ = ["Analysis", "analyze"]
 
 MAX_ITERATIONS = 10**6
 # Any class with at most this many entries in all is listed, for the maxima over its members.
 _LISTABLE = 2**18
-
-
-@record
-class Errors:
-    """What each iteration j = 1 … k did. Norms are under ρ, and h is the member nearest to T f_{j−1}.
-
-    Attributes:
-        total: η_j = ‖f_j − T f_{j−1}‖, which is at most `estimation + approximation`.
-        approximation: ‖h − T f_{j−1}‖, which no amount of data removes.
-        estimation: ‖f_j − h‖.
-        excess: `total`² − `approximation`², the split that always adds up.
-        distance: ‖f_j − Q*‖.
-        sup: sup |f_j − T f_{j−1}|, for `bounds.propagate`.
-    """
-
-    total: Float[np.ndarray, " k"]
-    approximation: Float[np.ndarray, " k"]
-    estimation: Float[np.ndarray, " k"]
-    excess: Float[np.ndarray, " k"]
-    distance: Float[np.ndarray, " k"]
-    sup: Float[np.ndarray, " k"]
-
-
-@record
-class Analysis:
-    """A run of FQI beside its guarantee. A bound whose assumptions fail is infinite.
-
-    Attributes:
-        suboptimality: J* − J(π), for the greedy policy π of the last iterate.
-        bound: The guarantee on it, which holds with probability 1 − δ: `ladder[9]`.
-        discounted_bound: The same guarantee with the discounted concentrability; never larger.
-        worst_loss: J* minus the least J of any policy. At γ = 1 it may be infinite.
-        refusals: Why the guarantee is infinite; empty if it is not.
-        ladder: The proof's eleven rungs, from the true loss to the slow bound. Only the step from 8 to 9
-            can go down. Rung 8 is NaN for a class that is too large to list.
-        optimal_value: J*.
-        value: J(π).
-        fit: As from `fqi`.
-        gamma: The model's discount.
-        delta: δ.
-        n: The number of independent rows, or of episodes.
-        episodic: Whether n counts episodes.
-        rho: The law of the data. For episodes it is E[visits] / horizon.
-        assumptions: The ranges, the closure and the coverage.
-        realizability: As from `check_realizability`, with ρ scaled to sum to 1.
-        errors: The error of each iteration, and its split.
-        radius: The bounds on every iteration's error, as from `bounds.radius`.
-        worst_error: What they bound: the largest ‖φ(f′) − T f′‖ on this log, over F ∪ {f₀}.
-        deviation: The largest |L_D − E L_D| on this log, over members and targets.
-        deviation_bound: Hoeffding's bound on it.
-        regret: The performance-difference identity: each state's share of `suboptimality`.
-        value_gap: |V_f − V*| of the last iterate.
-        value_gap_bound: Jiang's Lemma 1: |f − Q*| at the action that maximises max(f, Q*).
-        norm_bound: Jiang's equation (1), a bound on the loss that lies between rungs 2 and 6.
-        residual_bound: 2 √C ‖f − T f‖ / (1 − γ), a bound on the loss from the last iterate alone.
-        sup_bound: Singh and Yee's 2 sup |f − Q*| / (1 − γ).
-    """
-
-    suboptimality: Scalar
-    bound: float
-    discounted_bound: float
-    worst_loss: Scalar
-    ladder: Float[np.ndarray, " 11"]
-    optimal_value: Scalar
-    value: Scalar
-    fit: Fit
-    gamma: float
-    delta: float
-    n: int
-    rho: QTable
-    assumptions: Assumptions
-    realizability: Realizability
-    errors: Errors
-    radius: bounds.Rates
-    worst_error: float
-    deviation: float
-    deviation_bound: Scalar
-    regret: Values
-    value_gap: Values
-    value_gap_bound: Values
-    norm_bound: float
-    residual_bound: float
-    sup_bound: Scalar
-    episodic: bool = static()
-    refusals: tuple[str, ...] = static()
-
-    def __repr__(self) -> str:
-        return describe(self, ("suboptimality", "bound", "vacuous", "value", "optimal_value", "n", "delta", "refusals"))
-
-    @property
-    def vacuous(self) -> bool:
-        """Whether `bound` reaches `worst_loss`, and so says nothing."""
-        return bool(self.bound >= self.worst_loss)
+# Unasked, the sharp bound takes up to this many operations, not seconds, so that every machine gives the same answer.
+_SHARP_WORK = 2**34
+_WORK_PER_OUTCOME = 2**9
 
 
 @in_float64
+@sparing_compilation()
 def analyze(
     mdp: MDP,
-    F: ClassLike,
-    data: Dataset | Counts,
+    F: ClassLike | Linear,
+    data: Dataset | Counts | MDP | None = None,
     *,
     rho: ArrayLike | None = None,
     iterations: int,
     delta: float = 0.05,
     init: QLike | None = None,
+    policy: PolicyLike | None = None,
     reward_range: tuple[float, float] | None = None,
     behaviour: PolicyLike | None = None,
     horizon: int | None = None,
     independent: bool = False,
+    sharp: bool | None = None,
 ) -> Analysis:
     """Runs FQI on a log of a known model, checks each assumption, and evaluates each step of the proof.
 
-    The guarantee needs F to be fixed before the data, and the log to be drawn from `mdp` under the stated law.
-    If the log refutes that law, the guarantee is withheld and the exact quantities remain. Cannot be traced.
+    The guarantees need F to be fixed before the data, and the log to be drawn from `mdp` under the stated law.
+    If the log refutes that law, they are withheld and the exact quantities remain. Cannot be traced.
 
     Args:
         mdp: The true model, which also gives γ.
-        F: The class: `[N, S, A]`, or a `FunctionClass`.
+        F: The class: `[N, S, A]`, or a `FunctionClass`. `Linear(features)` gets the exact quantities only.
         data: Independent rows, or independent episodes if it has an `episode` column; or the `count` of rows.
-            It is matched to the model by label.
+            It is matched to the model by label. None, or the model itself, stands for unlimited data.
         rho: The law that the rows were drawn from, `[S, A]`; by default uniform over the allowed pairs.
             For episodes, the expected visits divided by `horizon`.
         iterations: k.
-        delta: The guarantee may fail with this probability.
+        delta: Each guarantee may fail with this probability.
         init: f₀, as for `fqi`. Like F, it must be fixed before the data.
-        reward_range: Bounds on the realised rewards, if they are noisier than the model's outcomes.
+        policy: Analyses fitted Q evaluation of this policy instead. It too must be fixed before the data.
+        reward_range: Bounds on the realised rewards, if they are noisier than the model's outcomes. The other
+            ranges then follow from it, as in the textbook, and there is no sharp guarantee.
         behaviour: For episodes, the policy that played them, as for `occupancy`. It sets `rho`.
         horizon: For episodes, the limit on their length that was set beforehand.
         independent: Vouches that the rows were independent: for counts, which cannot tell, and for rows that
             were put in an order that looks like trajectories.
+        sharp: Whether to work out the sharp guarantee; by default, unless that would take long.
     """
     require_mdp(mdp)
-    checks.require_concrete("The analysis branches on its values", mdp, F, data, rho, init, behaviour)
-    F = as_class(F, mdp.shape, labels=mdp.labels)
+    checks.require_concrete("The analysis branches on its values", mdp, F, data, rho, init, behaviour, policy)
+    learner = _as_learner(F, mdp)
+    members = learner if isinstance(learner, FunctionClass) else None
     delta = checks.as_delta(delta)
     iterations = checks.as_count("iterations", iterations)
     checks.require_at_most("iterations", iterations, MAX_ITERATIONS)
     gamma = float(mdp.gamma)
-    first = first_table(init, mdp.allowed, mdp.labels)
+    shares = shares_if_any(mdp, policy)
     evidence = examine(mdp, data, rho, behaviour, horizon, independent, reward_range)
     law = evidence.law
-    known = measure(mdp, F, first, law, reward_range_of(mdp, reward_range))
-    coverage = known.coverage
-    optimum = solve(mdp)
+    trial = Trial(mdp, evidence, first_table(init, mdp.allowed, mdp.labels), iterations, shares)
+    known = measure(mdp, members, trial.first, law, reward_range, shares)
 
-    fit = fqi(F, evidence.counts, gamma, iterations, first, keep=True)
-    tables = on_allowed(np.array([first, *(iterate.table for iterate in fit.iterates or ())]), mdp.allowed)
-    order = np.append(np.int32(0), 1 + places(iterations, fit.steps, fit.steps, fit.cycle_length))
-    path = Path(tables, backups_of(mdp, tables), order)
-    evaluation = evaluate(mdp, fit.policy)
-    suboptimality = loss_of(mdp, optimum, evaluation.v)
-    comparison = Comparison(mdp, optimum, path, fit.policy)
-    errors = _split(mdp, F, path, comparison.q_star, law)
+    fit, path = trial.run(learner)
+    actions = greedy(path.last, mdp.allowed) if fit.status == Status.DIVERGED else fit.policy
+    comparison = Control(mdp, path, actions) if shares is None else Prediction(mdp, path, shares)
+    if isinstance(learner, FunctionClass):
+        best = trial.nearest_members(learner, fit, path, known)
+        realizability = check_realizability(learner, mdp, law / law.sum(), policy=shares)
+    else:
+        best = trial.projections(learner, path.tables)
+        realizability = _in_span(trial, learner, comparison.aim)
+    errors = Errors.of(path, best, comparison.aim, law)
     worst_error = deviation = np.nan
-    if F.is_listed or F.log_size <= np.log(_LISTABLE / law.size):
-        worst_error = max(uniform.worst_step_error(mdp, F.listed(), evidence), errors.total.max())
-        deviation = uniform.largest_deviation(mdp, F.listed(), first, comparison.q_star, evidence)
+    if members is not None and (members.is_listed or members.log_size <= np.log(_LISTABLE / law.size)):
+        worst_error = max(uniform.worst_step_error(trial, members.listed(), known), errors.total.max())
+        deviation = uniform.largest_deviation(trial, members.listed(), comparison.aim)
 
-    radius = known.radius(evidence.n, delta)
-    hoeffding = bounds.hoeffding_deviation(F, evidence.n, spread=known.spread, delta=delta, holds_init=known.holds_init)
-    if evidence.doubt:
-        radius = bounds.Rates(*np.full(3, np.inf))
-        hoeffding = radius.best
-    init_term = np.inf if gamma == 1 else 2 * gamma**iterations * known.init_error / (1 - gamma)
-    exact = comparison.exact_rungs(law, errors.total, init_term)
-    promised = known.loss_bound(np.array([worst_error, radius.best, radius.slow]), gamma, iterations)
-    ladder = np.concatenate([exact, coverage_rungs(coverage, gamma, errors.total) + init_term, promised])
-    if np.isnan(comparison.visits).any():
-        # At γ = 1 the identity needs a policy that ends.
-        ladder = np.append(suboptimality, np.full(10, np.inf))
-
-    last = tables[order[-1]]
-    residual = norms((last - path.backups[order[-1]])[None], law)[0]
-    discounted_bound = residual_bound = np.inf
-    if gamma < 1 and coverage.upper < np.inf:
-        residual_bound = 2 * np.sqrt(coverage.upper) * residual / (1 - gamma)
-    if ladder[9] < np.inf:
-        discounted_bound = 2 * np.sqrt(coverage.discounted.upper) * radius.best / (1 - gamma) ** 2 + init_term
+    radius, deviation_bound = _concentration(known, evidence, delta)
+    ladder = _ladder(known, comparison, law, errors, [worst_error, radius.best, radius.slow])
+    finer = discounted_bound(known, gamma, iterations, radius.best) if ladder[9] < np.inf else np.inf
+    proof, sharp_refusal = _sharp(trial, members, delta, sharp, reward_range is not None)
+    values = Bellman.of(mdp, shares=shares).values(path.last)
     return Analysis(
-        suboptimality=suboptimality,
+        suboptimality=comparison.loss,
+        sharp_bound=np.inf if sharp_refusal else comparison.loss if proof is None else proof.loss,
+        sharp=proof,
         bound=ladder[9],
-        discounted_bound=min(discounted_bound, ladder[9]),
-        worst_loss=_worst_loss(mdp, optimum),
+        discounted_bound=min(float(finer), ladder[9]),
+        worst_loss=comparison.worst_loss(members),
         ladder=ladder,
-        optimal_value=optimum.value,
-        value=evaluation.value,
+        optimal_value=comparison.truth.value,
+        value=comparison.value,
         fit=fit,
         gamma=gamma,
         delta=delta,
         n=evidence.n,
         rho=mdp.labels.tag(law),
         assumptions=known,
-        realizability=check_realizability(F, mdp, law / law.sum()),
+        realizability=realizability,
         errors=errors,
         radius=radius,
         worst_error=worst_error,
         deviation=deviation,
-        deviation_bound=hoeffding,
+        deviation_bound=deviation_bound,
         regret=comparison.regret,
-        value_gap=np.abs(state_values(last, mdp.allowed) - optimum.v),
-        value_gap_bound=abs(comparison.gap[comparison.states, comparison.witness(last)]),
-        norm_bound=comparison.norm_bound() if gamma < 1 else np.inf,
-        residual_bound=residual_bound,
-        sup_bound=bounds.singh_yee_q(abs(comparison.gap).max(), gamma) if gamma < 1 else np.inf,
+        value_gap=np.abs(values - comparison.truth.v),
+        value_gap_bound=expected_values(np.abs(comparison.gap), comparison.witness(path.last)),
+        norm_bound=float(comparison.norm_bound()),
+        residual_bound=_residual_bound(known, gamma, norms((path.last - path.backups[path.order[-1]])[None], law)[0]),
+        sup_bound=comparison.sup_bound(),
         episodic=evidence.episodic,
-        refusals=_refusals(mdp, coverage.uncovered, evidence),
+        refusals=_refusals(mdp, known, evidence),
+        sharp_refusal=sharp_refusal,
     )
 
 
-def _split(mdp: MDP, F: FunctionClass, path: Path, q_star: QTable, law: QTable) -> Errors:
-    count = len(path.tables)
-    # Padded, runs of different lengths share a compilation.
-    targets = pad_rows(path.tables, power_of_two(2 * count - 1, least=8))
-    update = population_update(F, targets, mdp, law / law.sum())
-    if update.q is None:
-        best = uniform.members_at(mdp, F.listed(), np.asarray(update.index)[:count])
-    else:
-        best = on_allowed(update.q[:count], mdp.allowed)
-    (before, after), step = np.unique([path.order[:-1], path.order[1:]], axis=1, return_inverse=True)
-    error = path.tables[after] - path.backups[before]
-    total = norms(error, law)
-    approximation = norms(best - path.backups, law)[before]
-    estimation = norms(path.tables[after] - best[before], law)
-    excess = np.maximum(total**2 - approximation**2, 0)
-    distance = norms(path.tables - q_star, law)[after]
-    sup = np.abs(error).max((1, 2))
-    return Errors(*np.stack([total, approximation, estimation, excess, distance, sup])[:, step.ravel()])
+def _as_learner(F: ClassLike | Linear, mdp: MDP) -> FunctionClass | Linear:
+    if isinstance(F, Linear):
+        return F
+    if isinstance(F, Learner | Regressor):
+        raise InputError(f"F is a {type(F).__name__}, but the analysis needs a finite class or regressors.Linear.")
+    return as_class(F, mdp.shape, labels=mdp.labels)
 
 
-def _worst_loss(mdp: MDP, optimum: Solution) -> Scalar:
-    """The worst policy is the best one for the negated rewards. A state that is never reached has no say."""
-    sign = np.zeros(mdp.shape)
-    sign[reachable_states(mdp)] = -1
-    outcomes = dataclasses.replace(mdp.outcomes, reward=sign.ravel()[mdp.outcomes.pair] * mdp.outcomes.reward)
-    try:
-        negated = solve(dataclasses.replace(mdp, outcomes=outcomes, mean_reward=sign * mdp.mean_reward))
-    except InputError:
+def _in_span(trial: Trial, linear: Linear, aim: QTable) -> Realizability:
+    """The aim is its own backup, so one step from it projects it."""
+    law = trial.evidence.law
+    nearest = trial.projections(linear, aim[None])[0]
+    everywhere = trial.projections(linear, aim[None], evenly=True)[0]
+    realizable = np.abs(everywhere - aim).max() <= EPS**0.5 * np.abs(aim).max()
+    return Realizability(realizable, None, np.sum(law * (nearest - aim) ** 2) / law.sum(), nearest)
+
+
+def _concentration(known: Assumptions, evidence: Evidence, delta: float) -> tuple[bounds.Rates, Scalar]:
+    """The bounds on every step's error, and on the deviation of every loss from its mean."""
+    if evidence.doubt or known.log_size == np.inf:
+        return bounds.Rates(*np.full(3, np.inf)), np.inf
+    if evidence.n == np.inf:
+        return bounds.Rates(*np.full(3, math.sqrt(known.inherent_error))), 0.0
+    deviation = bounds.hoeffding_deviation(
+        known, evidence.n, spread=known.spread, delta=delta, holds_init=known.holds_init
+    )
+    return known.radius(evidence.n, delta), deviation
+
+
+def _ladder(known: Assumptions, comparison: Comparison, law: QTable, errors: Errors, radii: list) -> np.ndarray:
+    if np.isnan(comparison.weights).any():
+        return np.append(comparison.loss, np.full(10, np.inf))
+    gamma = float(comparison.mdp.gamma)
+    iterations = len(errors.total)
+    init_term = known.init_term(gamma, iterations)
+    exact = comparison.exact_rungs(law, errors.total, init_term)
+    covered = coverage_rungs(known, gamma, errors.total) + init_term
+    return np.concatenate([exact, covered, known.loss_bound(np.array(radii), gamma, iterations)])
+
+
+def _residual_bound(known: Assumptions, gamma: float, residual: float) -> float:
+    weights = known.survival(gamma).root()
+    if known.coverage.upper == np.inf or not (gamma < 1 or weights.converges):
         return np.inf
-    return loss_of(mdp, optimum, -negated.v)
+    felt = known.felt(gamma, weights)
+    return np.sqrt(known.coverage.upper) * residual * (felt.remainders() if known.evaluates else felt).at(0)
 
 
-def _refusals(mdp: MDP, uncovered: np.ndarray, evidence: Evidence) -> tuple[str, ...]:
-    reasons = ["gamma is 1, and the bounds divide by 1 − gamma" if mdp.gamma == 1 else None, evidence.doubt]
+def _sharp(
+    trial: Trial, F: FunctionClass | None, delta: float, wanted: bool | None, is_noisy: bool
+) -> tuple[Guarantee | None, str]:
+    """The sharp guarantee, or why there is none. Unlimited data needs none."""
+    mdp = trial.mdp
+    evidence = trial.evidence
+    if evidence.n == np.inf:
+        return None, ""
+    if F is None:
+        return None, "a linear class is infinite"
+    if evidence.doubt or is_noisy:
+        return None, evidence.doubt or "it needs the rewards of the model's outcomes, and `reward_range` allows others"
+    if wanted is False:
+        return None, "it was not asked for"
+    size = math.exp(min(F.log_size, 100))
+    work = size * (size * mdp.allowed.size + _WORK_PER_OUTCOME * np.count_nonzero(mdp.outcomes.probability))
+    try:
+        require_small(F.log_size, mdp)
+        if not wanted and work > _SHARP_WORK:
+            return None, f"it would take long for this class; ask for it with {option('sharp', True)}"
+        proof = guarantee(
+            F,
+            mdp,
+            int(evidence.n),
+            iterations=trial.iterations,
+            rho=evidence.law,
+            delta=delta,
+            init=trial.first,
+            policy=trial.shares,
+            episodic=evidence.episodic,
+        )
+    except TooLarge as error:
+        reason = str(error).partition(". ")[0]
+        return None, reason[0].lower() + reason[1:]
+    return proof, ""
+
+
+def _refusals(mdp: MDP, known: Assumptions, evidence: Evidence) -> tuple[str, ...]:
+    reasons = [evidence.doubt]
+    if not known.forgets(mdp.gamma):
+        reasons.insert(0, "gamma is 1, and some policy's episodes never end, or take too long to bound")
+    if known.log_size == np.inf:
+        reasons.append("a linear class is infinite, and its values have no bound")
+    uncovered = known.coverage.uncovered
     for state, action in uncovered[:1]:
         others = len(uncovered) - 1
         more = f", nor to {others:,} more such pair{'s' * (others > 1)}" if others else ""

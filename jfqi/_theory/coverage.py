@@ -12,7 +12,9 @@ from jfqi._base.progress import progress
 from jfqi._base.records import describe
 from jfqi._base.types import QTable
 from jfqi._model.mdp import MDP, as_rho, require_mdp
+from jfqi._model.policy import PolicyLike, chain_of, shares_if_any
 from jfqi._theory.reach import MAX_SWEPT_STATES, Exits, Steering
+from jfqi._theory.series import Series
 
 MAX_HORIZON = 2**16
 _FIRST_HORIZON = 8
@@ -36,6 +38,8 @@ class Bracket(Generic[_End]):
 class Coverage:
     """Concentrability, from m_t(s): the largest Pr[s_t = s] over all policies, stationary or not.
 
+    For one `policy`, m_t is its own law, m_t(s) / ρ(s, a) is weighted by π(a | s), and only its pairs need data.
+
     Attributes:
         lower: A lower bound on C = sup over t, s and a of m_t(s) / ρ(s, a).
         upper: An upper bound on it.
@@ -49,6 +53,7 @@ class Coverage:
         worst_action: Its action with the least data.
         worst_time: The first time at which it is reached most; -1 if that is beyond H.
         uncovered: The reachable pairs that have no data. Any one of them makes C infinite.
+        survival: Bounds on σ_t, the largest chance that an episode is still going at time t: `.at(t)`.
         slack: The share by which every upper end has been raised, so that it holds in spite of rounding.
     """
 
@@ -64,6 +69,7 @@ class Coverage:
     worst_action: int
     worst_time: int
     uncovered: Int[np.ndarray, "U 2"]
+    survival: Series
     slack: float
 
     def __repr__(self) -> str:
@@ -74,14 +80,22 @@ class Coverage:
         """H, the last time that was computed exactly."""
         return len(self.per_step) - 1
 
+    @property
+    def by_time(self) -> Series:
+        """Upper bounds on c_t for all t."""
+        return Series(np.minimum(self.per_step * (1 + self.slack), self.upper), self.tail.upper, 1.0)
+
 
 @in_float64
-def concentrability(mdp: MDP, rho: ArrayLike | None = None, *, horizon: int | None = None) -> Coverage:
+def concentrability(
+    mdp: MDP, rho: ArrayLike | None = None, *, policy: PolicyLike | None = None, horizon: int | None = None
+) -> Coverage:
     """Brackets the concentrability of ρ over all non-stationary policies and all times. Cannot be traced.
 
     Args:
         mdp: The model, with its start law.
         rho: The law of the data's pairs, `[S, A]`; by default uniform over the allowed ones.
+        policy: Asks for the coverage of this one stationary policy instead.
         horizon: The last time to compute exactly. By default it doubles until the brackets close to six
             digits, or until a fixed amount of work is spent. Beyond 4,096 reachable states it is 1.
 
@@ -90,16 +104,19 @@ def concentrability(mdp: MDP, rho: ArrayLike | None = None, *, horizon: int | No
     Coverage(lower=1.5, upper=1.5, worst_state=0, worst_action=0, worst_time=0, horizon=2)
     """
     require_mdp(mdp)
-    checks.require_concrete("concentrability chooses its horizon from the values", mdp, rho)
-    return coverage_of(mdp, as_rho(mdp, rho)[0], horizon)
+    checks.require_concrete("concentrability chooses its horizon from the values", mdp, rho, policy)
+    return coverage_of(mdp, as_rho(mdp, rho)[0], horizon, shares_if_any(mdp, policy))
 
 
-def coverage_of(mdp: MDP, rho: QTable, horizon: int | None = None) -> Coverage:
+def coverage_of(mdp: MDP, rho: QTable, horizon: int | None = None, shares: QTable | None = None) -> Coverage:
     """`concentrability` for checked weights, whose sum may be below 1."""
-    steering, states = Steering.of(mdp)
+    steering, states = Steering.of(mdp if shares is None else chain_of(mdp, shares))
     size = len(states)
     start = np.asarray(mdp.start, np.float64)[states]
-    sweep = _Sweep(mdp, np.asarray(rho), states, steering.rounding, [start])
+    played = np.asarray(mdp.allowed if shares is None else shares, np.float64)
+    room = np.divide(np.asarray(rho), played, out=np.full(mdp.shape, np.inf), where=played > 0)
+    survival = steering.survival(start, float(mdp.gamma))
+    sweep = _Sweep(mdp, np.asarray(rho), room, states, steering.rounding, survival, [start])
     last = int(min(_MOST_WORK // max(steering.work, 1), _LAST_HORIZON))
     if horizon is not None:
         last = checks.as_count("horizon", horizon)
@@ -115,22 +132,43 @@ def coverage_of(mdp: MDP, rho: QTable, horizon: int | None = None) -> Coverage:
         return sweep.summary(0 * start, segment_max(likeliest, move % size, size))
     exits = Exits.of(steering)
     W = np.eye(size)
+    live = np.arange(size)
+    seen = start
+    scarcest = room[states].min(1)
+
+    def spread_out(values: np.ndarray) -> np.ndarray:
+        return np.bincount(live, values, size)
+
     with progress(last, "concentrability", "step") as bar:
         for time in range(1, last + 1):
             W = steering.apply(W)
-            sweep.chances.append(start @ W)
+            sweep.chances.append(spread_out(start @ W))
+            seen = np.maximum(seen, sweep.chances[-1])
+            if time % _FIRST_HORIZON == 0:
+                kept = ~_is_settled(W, seen[live], scarcest[live])
+                W = W.compress(kept, 1)
+                live = live[kept]
             bar.update()
             if time < last and (time < _FIRST_HORIZON or time.bit_count() > 1):
                 continue
             W[W < _NEGLIGIBLE] = 0
-            coverage = sweep.summary(0 * start, W.max(0))
+            coverage = sweep.summary(0 * start, spread_out(W.max(0)))
             # Where no policy can go on for ever, W dies out, and more sweeps serve better.
             if time == last or (horizon is None and exits.can_stay.any() and not _is_closed(coverage)):
                 lower, upper = np.tensordot(start, exits.bracket(W, max(time // 4 // exits.period, 8)), (0, 1))
-                coverage = sweep.summary(lower.min(0), upper.max(0))
+                coverage = sweep.summary(spread_out(lower.min(0)), spread_out(upper.max(0)))
             if horizon is None and _is_closed(coverage):
                 break
     return coverage
+
+
+def _is_settled(W: Float[np.ndarray, "n M"], seen: np.ndarray, scarcest: np.ndarray) -> np.ndarray:
+    """The targets that can never again pass their own record, nor the ratio of one other target. U is monotone."""
+    ratios = W / np.where(scarcest > 0, scarcest, np.inf)
+    leader = ratios.sum(0).argmax()
+    settled = (scarcest > 0) & (W.max(0) <= seen) & (ratios <= ratios[:, [leader]]).all(0)
+    settled[leader] = False
+    return settled
 
 
 def _is_closed(coverage: Coverage) -> bool:
@@ -140,12 +178,14 @@ def _is_closed(coverage: Coverage) -> bool:
 
 @dataclasses.dataclass(frozen=True)
 class _Sweep:
-    """`chances` holds m_t for t = 0 … H on the reachable `states`."""
+    """`chances` holds m_t for t = 0 … H on the reachable `states`, while they matter. `room` is ρ ÷ π, or ρ."""
 
     mdp: MDP
     rho: Float[np.ndarray, "S A"]
+    room: Float[np.ndarray, "S A"]
     states: Int[np.ndarray, " n"]
     rounding: float
+    survival: Series
     chances: list
 
     @np.errstate(divide="ignore", over="ignore")
@@ -153,7 +193,7 @@ class _Sweep:
         """The coverage, given that `floor` ≤ m_t ≤ `ceiling` for all t > H, up to rounding."""
         states = self.states
         chances = np.array(self.chances)
-        weights = np.where(self.mdp.allowed, self.rho, np.inf)[states]
+        weights = self.room[states]
         scarcest = weights.min(1)
         # Each sweep rounds once. So do the start law, the mean under it, and the scaling of ρ.
         slack = np.expm1(len(chances) * self.rounding + EPS * (len(states) + 64))
@@ -178,7 +218,7 @@ class _Sweep:
         by_mu = reach_over(self.rho[states].sum(1))
         per_step = worst_ratio(chances)
         tail = Bracket(worst_ratio(floor), worst_ratio(raised(ceiling)))
-        uncovered = np.argwhere((on_all_states(most) > 0)[:, None] & self.mdp.allowed & (self.rho == 0))
+        uncovered = np.argwhere((on_all_states(most) > 0)[:, None] & (self.room == 0))
         gamma = float(self.mdp.gamma)
         if gamma == 0:
             discounted = Bracket(per_step[0], per_step[0] * (1 + slack))
@@ -206,6 +246,7 @@ class _Sweep:
             worst_action=action,
             worst_time=time,
             uncovered=uncovered,
+            survival=self.survival,
             slack=slack,
         )
 

@@ -3,6 +3,7 @@
 import dataclasses
 from collections.abc import Callable
 
+import jax
 import numpy as np
 
 from jfqi._base import Array, ArrayLike, InputError, Scalar, checks
@@ -27,13 +28,16 @@ class Evidence:
     """A counted log of n independent rows or episodes. Its loss is a sum over rows divided by n × `horizon`.
 
     Attributes:
+        data: The log as it was given, in the model's ids.
+        n: inf for unlimited data.
         law: ρ. For episodes its sum is their mean length as a share of the horizon.
         doubt: Why the log is not known to follow this law, or None.
     """
 
+    data: Dataset | Counts
     counts: Counts
     law: QTable
-    n: int
+    n: float
     horizon: int = 1
     episodic: bool = False
     doubt: str | None = None
@@ -41,7 +45,7 @@ class Evidence:
 
 def examine(
     mdp: MDP,
-    data: Dataset | Counts,
+    data: Dataset | Counts | MDP | None,
     rho: ArrayLike | None,
     behaviour: PolicyLike | None,
     horizon: int | None,
@@ -49,6 +53,15 @@ def examine(
     reward_range: ArrayLike | None,
 ) -> Evidence:
     """The arguments are those of `analyze`."""
+    if data is None or isinstance(data, MDP):
+        if data is not None and not _is_same(data, mdp):
+            raise InputError("The data is another model than the true one; for unlimited data, leave it out.")
+        if behaviour is not None or horizon is not None:
+            raise InputError(
+                "Unlimited data has no episodes; for their law, pass `occupancy`, scaled to sum to 1, as rho."
+            )
+        counts = Counts.unlimited(mdp, rho)
+        return Evidence(counts, counts, as_rho(mdp, rho)[0], np.inf)
     checks.require_type("The log", data, Dataset, Counts)
     data = data.in_ids_of(mdp.labels, mdp.shape, "The model")
     counts = dataclasses.replace(count(data, mdp.shape), allowed=mdp.allowed, labels=mdp.labels)
@@ -56,12 +69,13 @@ def examine(
         (counts.visits == 0) | mdp.allowed,
         lambda s, a: f"The log plays a pair that the model does not allow: {mdp.labels.pair(s, a)}.",
     )
+    data = dataclasses.replace(data, allowed=mdp.allowed, labels=mdp.labels)
     if isinstance(data, Dataset) and data.episode is not None:
-        evidence = _of_episodes(mdp, counts, np.unique(data.episode, return_counts=True)[1], rho, behaviour, horizon)
+        evidence = _of_episodes(mdp, data, counts, rho, behaviour, horizon)
     elif behaviour is not None or horizon is not None:
         raise InputError("`behaviour` and `horizon` describe episodes, but the log has no `episode` column.")
     else:
-        evidence = Evidence(counts, as_rho(mdp, rho)[0], int(counts.visits.sum()))
+        evidence = Evidence(data, counts, as_rho(mdp, rho)[0], int(counts.visits.sum()))
     if isinstance(data, Counts):
         rewards = counts.outcomes.reward[counts.outcomes.probability > 0]
         dependence: str | None = "counts do not tell if their rows were independent; if so, pass independent=True"
@@ -73,11 +87,17 @@ def examine(
     return dataclasses.replace(evidence, doubt=doubt if doubt or independent or evidence.episodic else dependence)
 
 
+def _is_same(one: MDP, other: MDP) -> bool:
+    """Whatever their discounts."""
+    return one.shape == other.shape and jax.tree.all(jax.tree.map(np.array_equal, one.outcomes, other.outcomes))
+
+
 def _of_episodes(
-    mdp: MDP, counts: Counts, lengths: Array, rho: ArrayLike | None, behaviour: PolicyLike | None, horizon: int | None
+    mdp: MDP, data: Dataset, counts: Counts, rho: ArrayLike | None, behaviour: PolicyLike | None, horizon: int | None
 ) -> Evidence:
     if behaviour is not None and (rho is not None or horizon is None):
         raise InputError("`behaviour` needs `horizon`, and then sets rho: pass those two, and no `rho`.")
+    lengths = np.unique(np.asarray(data.episode), return_counts=True)[1]
     H = int(lengths.max()) if horizon is None else checks.as_count("horizon", horizon)
     if lengths.max() > H:
         raise InputError(f"horizon is {H}, but an episode has {lengths.max()} rows; give the limit that was used.")
@@ -96,7 +116,7 @@ def _of_episodes(
     mass = np.sum(law * mdp.allowed)
     if not 0 < mass <= 1 + checks.SUM_TOLERANCE:
         raise InputError(f"rho sums to {mass:.8g}; for episodes it is E[visits] / horizon, with a sum in (0, 1].")
-    return Evidence(counts, law * mdp.allowed / max(mass, 1), len(lengths), H, episodic=True, doubt=doubt)
+    return Evidence(data, counts, law * mdp.allowed / max(mass, 1), len(lengths), H, episodic=True, doubt=doubt)
 
 
 def _surprise(seen: ArrayLike, expected: ArrayLike) -> np.ndarray:

@@ -15,9 +15,13 @@ import numpy as np
 from jfqi._base import EPS, Bool, Float, Int
 from jfqi._model.graphs import reachable_states, rows_of, transition_matrix
 from jfqi._model.mdp import MDP
+from jfqi._theory.series import Series
 
 # Sweeps hold a few matrices of states × states.
 MAX_SWEPT_STATES = 4096
+# The chance of going on is followed until this little is left of it, or this many entries of P have been read.
+_FADED = 1e-6
+_SURVIVAL_WORK = 2**28
 
 
 def densify(matrix: Any) -> Any:
@@ -81,6 +85,31 @@ class Steering:
         for layer in self.layers[1:]:
             np.maximum(best[: layer.shape[0]], layer @ w, out=best[: layer.shape[0]])
         return best
+
+    def survival(self, start: Float[np.ndarray, " n"], gamma: float) -> Series:
+        """Bounds on σ_t = d₀ · Uᵗ 1, the largest chance that an episode is still going at time t.
+
+        With w = Uᵀ 1 and h = Σ_{t<T} Uᵗ 1, U h ≤ h − 1 + w. So once w < 1, U shrinks h by a known factor, and w is
+        at most a multiple of h. That gives a geometric tail, also on a periodic chain.
+        """
+        if not len(start):
+            return Series(start, 0.0, 0.0)
+        w = np.ones(len(start))
+        h = np.zeros(len(start))
+        chances = []
+        for time in range(1, 2 + _SURVIVAL_WORK // (self.rows.nnz + 4096)):
+            chances.append(start @ w)
+            h += w
+            before = w
+            w = self.apply(w)
+            if gamma**time * w.max() <= _FADED or (before - w).max() <= _FADED**2:
+                break
+        raised = np.exp(time * (self.rounding + EPS) + EPS * (len(start) + 8))
+        head = raised * np.array(chances)
+        ratio = 1 + EPS - ((1 - raised * w) / (raised * h)).min()
+        if ratio >= 1:
+            return Series(head, raised * (start @ w), 1.0)
+        return Series(head, raised**3 * (w / h).max() * (start @ h), ratio)
 
     def with_phases(self, period: int) -> "Steering":
         """The same moves on the pairs (state, steps left mod `period`)."""

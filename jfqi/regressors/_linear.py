@@ -55,6 +55,10 @@ class Linear(Learner):
 
     def bind(self, data: Dataset | Counts, gamma: ArrayLike, policy: Policy | None = None) -> RegressionFitter:
         ridge = checks.as_scalar("ridge", self.ridge, 0)
+        number = None
+        if isinstance(data, Counts):
+            checks.require_concrete("Linear is set up outside JAX", data)
+            data, number = data.distinct_rows()
         data = as_rows(data)
         backup = RowBackup.of(data, policy, generalises=self.features is not None)
         phi = feature_map(self.features, data, len(backup.tried))
@@ -68,7 +72,7 @@ class Linear(Learner):
             scaled = Chain((Scaled.to(design, onward), Partial(_with_constant)))
             design, onward = map(scaled, (design, onward))
             phi = Chain((phi, scaled))
-        solver = _LeastSquares.of(design, onward, data.action, backup.num_actions, ridge)
+        solver = _LeastSquares.of(design, onward, data.action, backup.num_actions, ridge, number)
         return RegressionFitter.of(solver, backup, gamma, Chain((phi,)))
 
 
@@ -121,8 +125,16 @@ class _LeastSquares(Solver[Array]):
     is_traceable = True
 
     @classmethod
-    def of(cls, design: Matrix, onward: Matrix, action: Int[Array, " n"], num_actions: int, ridge: float) -> Self:
-        """`design` and `onward` are φ at the states and at the next states."""
+    def of(
+        cls,
+        design: Matrix,
+        onward: Matrix,
+        action: Int[Array, " n"],
+        num_actions: int,
+        ridge: float,
+        number: Float[Array, " n"] | None,
+    ) -> Self:
+        """`design` and `onward` are φ at the states and the next states. A row of ids may count `number` times."""
         width = design.shape[-1]
         group = action
         groups = num_actions
@@ -138,14 +150,16 @@ class _LeastSquares(Solver[Array]):
         inverse = np.zeros((groups, width, width))
         gather = np.zeros((width, len(group))) if is_dense else design.T
         free = np.zeros((width, groups))
+        number = np.ones(len(group)) if number is None else number
         constant = None
         for index in np.flatnonzero(np.bincount(group)):
             own = np.flatnonzero(group == index)
             features = design[own]
             if is_dense:
-                left, right = _pseudo_inverse(features, ridge)
+                root = np.sqrt(number[own])
+                left, right = _pseudo_inverse(root[:, None] * features, ridge)
                 rank = len(left)
-                gather[:rank, own] = left
+                gather[:rank, own] = left * root
                 inverse[index, :, :rank] = right
             else:
                 inverse[index], rank = _symmetric_inverse((features.T @ features).toarray() + ridge * np.eye(width))
