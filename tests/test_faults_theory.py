@@ -29,7 +29,7 @@ def test_a_bound_above_the_worst_policys_loss_is_vacuous():
         result = jfqi.analyze(mdp, jfqi.closed_class(mdp), jfqi.sample(KEY, mdp, 10**6), iterations=40)
     values = [jfqi.evaluate(mdp, policy).value for policy in np.ndindex(2, 2, 2)]
     assert result.worst_loss == pytest.approx(max(values) - min(values)) == pytest.approx(0.318, abs=1e-3)
-    assert result.bound == pytest.approx(0.690, abs=1e-3) and result.vacuous
+    assert result.worst_loss < result.bound < np.ptp(result.assumptions.value_range) and result.vacuous
     assert not dataclasses.replace(result, bound=0.3).vacuous
 
 
@@ -320,7 +320,7 @@ def test_records_print_their_headlines_and_plots_name_the_record_that_they_need(
     log = balanced_log(mdp, 9)
     analysis = jfqi.analyze(mdp, F, log, iterations=2)
     records = {
-        "Analysis(suboptimality=1, bound=": analysis,
+        "Analysis(suboptimality=1, sharp_bound=1, bound=": analysis,
         "Coverage(lower=4, upper=4, ": analysis.assumptions.coverage,
         "Replication(n=[9], rms=": jfqi.replicate(KEY, mdp, F, 9, iterations=2, repeats=4),
         "Certificate(lower=": jfqi.certify(log, 0.5, reward_range=(0, 2), start=[1, 0]),

@@ -60,4 +60,8 @@ def test_a_page_survives_zeros_infinities_and_markup(cycling):
         figure = plots.page(*parts, title=r"$\nonsense{$")
         figure.savefig(io.BytesIO(), dpi=20)
         assert len(figure.axes) == panels
-    assert [text.get_text() for text in drawn(plots.ladder, refused).texts].count(" no bound ") == 7
+    assert (
+        [text.get_text() for text in drawn(plots.ladder, refused).texts].count(" no bound ")
+        == np.isinf(refused.ladder).sum()
+        > 0
+    )

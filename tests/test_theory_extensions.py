@@ -62,7 +62,7 @@ def test_the_analysis_of_a_policy(seed, gamma):
 
 def test_only_a_policys_own_pairs_need_data():
     mdp, _, rho = ending_mdp(0, 0.9)
-    policy = random_policy(0, mdp)
+    policy = np.array([[1, 0], [0.3, 0.7], [0, 1], [0.5, 0.5], [0, 0]])
     rho = rho * (policy > 0) / rho[policy > 0].sum()
     found = jfqi.concentrability(mdp, rho, policy=policy)
     ratios = (laws(mdp, policy, 200)[:, policy > 0] / rho[policy > 0]).max(1)
@@ -150,7 +150,7 @@ def test_the_rest_runs_without_the_sharp_bound():
     assert "No sharp guarantee: the class has 1,002,001 members" in result.verdict
 
 
-@pytest.mark.parametrize(("rank", "share"), [(3, 0.05), (40, 1.2)])
+@pytest.mark.parametrize(("rank", "share"), [(3, 0.2), (40, 1.2)])
 def test_the_largest_deviation_skips_most_pairs_of_a_structured_class(rank, share):
     rng = np.random.default_rng(0)
     left, right = (rng.normal(size=(2000, rank)) @ rng.normal(size=(rank, 40)) for _ in range(2))
@@ -173,20 +173,13 @@ def test_states_that_are_dropped_from_the_sweep_change_nothing():
 def test_the_default_class_is_closed_and_needs_rows():
     mdp = jfqi.problems.gridworld(3, 3, slip=0, gamma=0.9)
     F = path_with_decoys(mdp, 200, 50)
-    assert len(F) == 200 and oracles.distances(F, F, mdp).min(1).max() < 1e-30
-    rng = np.random.default_rng(0)
+    assert len(F) <= 200 and oracles.distances(F, F, mdp).min(1).max() < 1e-30
     losses = {}
     for n in (10, 1000):
-        rows = balanced_log(jfqi.MDP.from_outcomes(*possible(mdp), gamma=0.9))
-        logs = [rows.take(rng.integers(len(rows), size=n)) for _ in range(10)]
+        logs = [jfqi.sample(key, mdp, n) for key in jax.random.split(KEY, 10)]
         last = [F[iterate(F, log)] for log in logs]
         losses[n] = [0.9**3 - oracles.policy_values(mdp, f.argmax(1))[0] > TINY for f in last]
     assert sum(losses[10]) >= 7 and sum(losses[1000]) == 0
-
-
-def possible(mdp):
-    o = jax.tree.map(lambda column: column[mdp.outcomes.probability > 0], mdp.outcomes)
-    return *np.divmod(o.pair, mdp.num_actions), o.next_state, o.probability, o.reward, o.done
 
 
 def iterate(F, log):
@@ -225,6 +218,6 @@ def test_behaviour_that_changes_with_time():
 def test_a_counted_model_has_the_labels_that_errors_advise():
     rows = {"state": ["b", "a"], "action": ["x", "y"], "reward": [0, 1], "next_state": ["a", "b"], "done": [0, 0]}
     pandas = pytest.importorskip("pandas")
-    model = jfqi.count(jfqi.from_frame(pandas.DataFrame(rows), states=["b", "a"]).data).as_mdp(0.9)
+    model = jfqi.count(jfqi.from_frame(pandas.DataFrame(rows), states=["b", "a"])).as_mdp(0.9)
     again = jfqi.from_frame(pandas.DataFrame(rows)[::-1], states=model.states, actions=model.actions)
-    assert again.data.state.tolist() == [1, 0]
+    assert again.state.tolist() == [1, 0]

@@ -22,7 +22,7 @@ _STEPS = 200
 def path_with_decoys(mdp: MDP, size: int, length: int) -> QStack:
     """Up to `size` members: decoys, and then value iteration's path 0, T0, T²0, … for up to `length` steps.
 
-    A decoy is a member of the path in which, at some states, the best action has swapped values with a worse one.
+    A decoy is a member of the path in which, at some states, the best actions have swapped values with a worse one.
     It has the same backup, so the class is as nearly closed as the path, but its greedy policy is wrong. The worst
     decoys come first, so that a tie, which is what too little data gives, never goes to the right answer.
     """
@@ -42,9 +42,9 @@ def path_with_decoys(mdp: MDP, size: int, length: int) -> QStack:
     turn = np.where(has_choice, rng.exponential(size=values.shape) / _visits(mdp, greedy(path[-1], allowed)), np.inf)
     swaps = np.geomspace(mdp.num_states, 1, count).round()[:, None]
     decoy, state = np.nonzero(has_choice & (turn.argsort(1).argsort(1) < swaps))
-    best = greedy(decoys, allowed)[decoy, state]
     other = np.where(worse[decoy, state], rng.random((len(decoy), mdp.num_actions)), -1).argmax(1)
-    decoys[decoy, state, best] = decoys[decoy, state, other]
+    is_best = allowed[state] & ~worse[decoy, state]
+    decoys[decoy, state] = np.where(is_best, decoys[decoy, state, other][:, None], decoys[decoy, state])
     decoys[decoy, state, other] = values[decoy, state]
     fresh = distinct_rows(decoys)[0]
     fresh = fresh[has_choice[fresh].any(1)]
