@@ -83,6 +83,10 @@ class Cells:
     def by_state(self, values: np.ndarray) -> ByState:
         return np.bincount(self.state, values, self.shape[0])
 
+    def centred(self, values: ByPair, weights: ByPair) -> ByPair:
+        """Less their mean in each state, under weights that sum to 1 there."""
+        return values - self.by_state(weights * values)[self.state]
+
     def highest(self, values: ByPair) -> ByState:
         top = np.full(self.shape[0], -np.inf)
         np.maximum.at(top, self.state, values)
@@ -173,6 +177,11 @@ class Counted:
     def behaviour(self) -> ByPair:
         """Each pair's share of its state's rows."""
         return ratio(self.rows, self.state_rows[self.cells.state])
+
+    @functools.cached_property
+    def rung(self) -> Int[np.ndarray, " P"]:
+        """Each pair's rows on a ladder with two rungs to a doubling."""
+        return np.rint(2 * np.log2(np.maximum(self.rows, 1))).astype(np.intp)
 
     @functools.cached_property
     def _reward_moves(self) -> csr_array:

@@ -9,7 +9,8 @@ import numpy as np
 from jfqi._base import Bool, Float, checks
 from jfqi._learn.chain import Chain
 from jfqi._learn.counted import ByPair, ByState, Cells, Counted
-from jfqi._learn.posterior import noise_of, posterior
+from jfqi._learn.noise import Targets
+from jfqi._learn.posterior import Posterior
 from jfqi._learn.units import Units
 from jfqi._model.data import Dataset, require_log
 
@@ -125,7 +126,7 @@ class Evidence:
         values = course.chain.values(model.reward)
         influence = self.from_starts(values) + self.from_rows(course.flow, model.backup(values), values)
         # A pair's rows miss one row's worth of variance around their own mean.
-        variance = noise_of(model, values) @ (course.flow / model.number) ** 2
+        variance = Targets.of(model, values).noise @ (course.flow / model.number) ** 2
         doubt, allowance = self.ignorance(course.missing, values)
         value = float(self.start @ values)
         return Valuation(value, influence, variance + doubt, allowance, allowance, course.unsupported, course.endless)
@@ -138,7 +139,7 @@ class Evidence:
         if not missing.any():
             return 0.0, 0.0
         reach = self.reach(values)
-        usual_gap = np.sqrt(posterior(self.model, values).diversity.mean())
+        usual_gap = np.sqrt(Posterior.of(self.model, values).prior.usual_diversity)
         gap = np.where(self.model.state_rows > 0, usual_gap, reach)
         return float(missing @ missing) * reach**2 / 4, float(missing @ gap)
 

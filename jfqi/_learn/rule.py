@@ -1,14 +1,15 @@
 """The policy that a counted model suggests: by the textbook, or allowing for its noise."""
 
+import contextlib
 from typing import NamedTuple
 
 import numpy as np
 
-from jfqi._base import InputError
+from jfqi._base import Bool, InputError
 from jfqi._fqi.status import Status
 from jfqi._learn.chain import Chain
 from jfqi._learn.counted import Actions, ByPair, ByState, Counted
-from jfqi._learn.posterior import Posterior, posterior
+from jfqi._learn.posterior import Posterior, Prior
 from jfqi._model.counts import Counts
 from jfqi._model.labels import Labels
 from jfqi._model.outcomes import Outcomes
@@ -17,9 +18,12 @@ from jfqi._planning.host_planner import optimum
 from jfqi._planning.steps import Verdict
 from jfqi.regressors._table import CountedModel
 
-_MOST_ROUNDS = 20
-_ROUGH = 1e-6
-_SETTLED = 1e-3
+_MOST_ROUNDS = 16
+_LAST_ROUNDS = 4
+_MOST_REPAIRS = 100
+# Rounds stop once the values move by this share of a usual gap between actions.
+_SETTLED = 0.02
+_ROUGH = 1e-7
 _TIE = 1e-9
 
 
@@ -35,61 +39,112 @@ class Plan(NamedTuple):
 def textbook_plan(model: Counted, labels: Labels) -> Plan:
     """The optimum of the counted model, as `Table` finds it."""
     cells = model.cells
-    S, A = cells.shape
-    done = cells.target == S
-    flat = (cells.state * A + cells.action).astype(np.int32)
-    outcomes = Outcomes(flat[cells.pair], cells.target * ~done, model.moves.data, model.cell_reward, done, (S, A))
-    counts = Counts(outcomes, cells.table(model.rows, 0), np.ones((S, A), bool), np.float64(0), labels=labels)
+    done = cells.target == cells.shape[0]
+    flat = (cells.state * cells.shape[1] + cells.action).astype(np.int32)
+    outcomes = Outcomes(flat[cells.pair], cells.target * ~done, model.moves.data, model.cell_reward, done, cells.shape)
+    counts = Counts(outcomes, cells.table(model.rows, 0), np.ones(cells.shape, bool), np.float64(0), labels=labels)
     answer = plan_on_host(optimum, CountedModel.of(counts, model.gamma, None).mdp)
     q, action, values = map(np.asarray, (*answer.extras[:2], answer.v))
     status = Status.DIVERGED if (answer.verdict > Verdict.SOLVED).any() else Status.CONVERGED
     return Plan(np.where(model.state_rows > 0, action, -1), q[cells.state, cells.action], values, status)
 
 
-def careful_plan(model: Counted) -> Plan:
-    """Without noise there is nothing to allow for, and the textbook's answer stands if it has one."""
-    if not model.varies.any():
-        try:
+def plan_for(model: Counted, textbook: bool = False) -> Plan:
+    """Without noise there is nothing to allow for, so the textbook's answer stands then too, if it has one."""
+    if textbook or not model.varies.any():
+        with contextlib.suppress(InputError):
             plan = textbook_plan(model, Labels())
             if plan.status == Status.CONVERGED:
                 return plan
-        except InputError:
-            pass
     return shrunk_plan(model)
 
 
+def fallback(model: Counted, action: Actions) -> int:
+    """The commonest choice in the states that are seldom seen, which are the most like those never seen."""
+    acts = action >= 0
+    return int(np.bincount(action[acts], 1 / model.state_rows[acts]).argmax())
+
+
+class _Round(NamedTuple):
+    action: Actions
+    shares: ByPair
+    values: ByState
+    belief: Posterior
+
+
 def shrunk_plan(model: Counted, fixed: Actions | None = None) -> Plan:
-    """Policy iteration on posterior means, or the posterior values of a `fixed` policy.
+    """Policy iteration on the posterior, or the posterior values of a `fixed` policy.
 
-    A state's value is that of playing its action as far as that is trusted, and the logged ones otherwise. So it is
-    always the value of some policy in the counted model, and cannot run away.
+    The value that is claimed for a state is that of playing its action as far as that is trusted, and the logged ones
+    otherwise. So it is always the value of some policy in the counted model, and cannot run away.
     """
-    cells = model.cells
-    chain = Chain(model, model.behaviour, _ROUGH)
-    values = chain.values(model.reward)
+    values = Chain(model, model.behaviour, _ROUGH).values(model.reward)
+    prior = None
+    rounds: list[_Round] = []
     for _ in range(_MOST_ROUNDS):
-        belief = posterior(model, values)
-        action = _best(model, belief) if fixed is None else fixed
-        own = belief.trust * cells.playing(action)
-        chain = Chain(model, own + (1 - cells.by_state(own))[cells.state] * belief.pool, _ROUGH)
-        earlier = values
-        values = chain.values(model.reward, earlier)
-        change = np.average(np.abs(values - earlier), weights=model.state_rows)
-        if change <= _SETTLED * np.sqrt(np.average(belief.diversity, weights=model.rows)):
+        latest = _improve(model, values, prior, fixed)
+        rounds = [*rounds, latest][-_LAST_ROUNDS:]
+        change = np.average(np.abs(latest.values - values), weights=model.state_rows)
+        values = latest.values
+        prior = latest.belief.prior
+        if change <= _SETTLED * np.sqrt(prior.usual_diversity):
             break
-    belief = posterior(model, values)
-    action = _best(model, belief) if fixed is None else fixed
-    is_unbounded = (chain.stopped[cells.state] & (chain.shares * model.reward != 0)).any()
-    return Plan(action, belief.mean, values, Status.DIVERGED if is_unbounded else Status.CONVERGED)
+    else:
+        # The prior moves with the values, so near ties can flip for ever.
+        latest = max(rounds, key=lambda each: each.values @ model.state_rows)
+    chain = Chain(model, latest.shares, _ROUGH)
+    values = chain.values(model.reward, latest.values)
+    action = latest.action
+    if model.gamma == 1 and fixed is None:
+        action = _without_traps(model, action, latest.belief.merit, values)
+    is_unbounded = (chain.stopped[model.cells.state] & (chain.shares * model.reward != 0)).any()
+    q = Posterior.of(model, values, latest.belief.prior).mean
+    return Plan(action, q, values, Status.DIVERGED if is_unbounded else Status.CONVERGED)
 
 
-def _best(model: Counted, belief: Posterior) -> Actions:
-    """Ties go to the action with the most rows, and then to the lowest."""
+def _improve(model: Counted, values: ByState, prior: Prior | None, fixed: Actions | None) -> _Round:
+    """Chooses the actions of most merit, and solves for values that agree with that merit."""
     cells = model.cells
-    merit = np.where(model.rows > 0, belief.mean, -np.inf)
-    top = cells.highest(merit)[cells.state]
-    rows = np.where(merit >= top - _TIE * np.abs(top), model.rows, 0)
-    best = np.flatnonzero((rows == cells.highest(rows)[cells.state]) & (rows > 0))[::-1]
+    belief = Posterior.of(model, values, prior)
+    target = belief.targets.mean
+    # The prior alone never moves a state off its commonest action: that could close a loop which the rows condemn.
+    is_common = model.rows == cells.highest(model.rows)[cells.state]
+    is_eligible = (model.rows > 0) & (is_common | (cells.centred(target, model.behaviour) > 0))
+    action = _best(model, belief.merit, is_eligible) if fixed is None else fixed
+    played = cells.playing(action)
+    own = belief.trust * played
+    shares = own + (1 - cells.by_state(own))[cells.state] * model.behaviour
+    bonus = cells.by_state(played * belief.merit - shares * target) * (fixed is None)
+    values = Chain(model, shares, _ROUGH).values(model.reward + bonus[cells.state], values)
+    return _Round(action, shares, values, belief)
+
+
+def _best(model: Counted, merit: ByPair, eligible: Bool[np.ndarray, " P"]) -> Actions:
+    """Ties go to the action with the most rows, and then to the lowest. A state with none eligible gets -1."""
+    cells = model.cells
+    top = cells.highest(np.where(eligible, merit, -np.inf))[cells.state]
+    rows = model.rows * (eligible & (merit >= top - _TIE * np.abs(top)))
+    best = np.flatnonzero((rows == cells.highest(rows)[cells.state]) & (rows > 0))
+    best = best[np.diff(cells.state[best], prepend=-1) > 0]
     action = np.full(cells.shape[0], -1, np.int32)
     action[cells.state[best]] = cells.action[best]
+    return action
+
+
+def _without_traps(model: Counted, action: Actions, merit: ByPair, values: ByState) -> Actions:
+    """At γ = 1 a loop can tie with the way out of it. Gives each loop that falls short the best exit that it has."""
+    cells = model.cells
+    for _ in range(_MOST_REPAIRS):
+        played = cells.playing(action)
+        traps = np.append(Chain(model, played.astype(np.float64)).traps[:-1], -1)
+        trap = traps[cells.state]
+        falls_short = np.bincount(trap + 1, played & ((model.reward < 0) | (values[cells.state] > 0)))[trap + 1] > 0
+        leaves = cells.by_pair(model.moves.data * (traps[cells.target] != trap[cells.pair])) > 0
+        exits = np.flatnonzero((trap >= 0) & falls_short & leaves & ~played)
+        if not len(exits):
+            break
+        exits = exits[np.argsort((values[cells.state] - merit)[exits], kind="stable")]
+        exits = exits[np.unique(trap[exits], return_index=True)[1]]
+        action = action.copy()
+        action[cells.state[exits]] = cells.action[exits]
     return action

@@ -4,17 +4,16 @@ import dataclasses
 
 import numpy as np
 
-from jfqi._base import Float, InputError, Int, checks
+from jfqi._base import Float, Int, checks
 from jfqi._fqi.status import Status
-from jfqi._learn.counted import Actions, Counted
-from jfqi._learn.estimate import Estimate, objection, refusal, summarise
-from jfqi._learn.evidence import Evidence, Valuation
-from jfqi._learn.posterior import noise_of
-from jfqi._learn.rule import Plan, careful_plan, shrunk_plan, textbook_plan
+from jfqi._learn.chain import Chain
+from jfqi._learn.counted import ByPair
+from jfqi._learn.cross_fitting import cross_fitted
+from jfqi._learn.estimate import ENDLESS, Estimate, objection, refusal, summarise
+from jfqi._learn.evidence import Evidence
+from jfqi._learn.rule import Plan, fallback, plan_for, textbook_plan
 from jfqi._model.data import Dataset
-from jfqi._model.labels import Labels
 
-_FOLDS = 5
 _DELTA = 0.05
 
 
@@ -42,7 +41,7 @@ class LearnedTable:
 
 
 def learn_table(log: Dataset, gamma: float, seed: int = 0, *, textbook: bool = False) -> LearnedTable:
-    """Learns from all the rows. `seed` deals the episodes into the folds of the estimate, and changes nothing else.
+    """Learns from all the rows. `seed` deals the episodes into the folds of the estimate, and never changes an action.
 
     Args:
         textbook: Whether to take the plain table's policy and values, which believe every row.
@@ -51,79 +50,29 @@ def learn_table(log: Dataset, gamma: float, seed: int = 0, *, textbook: bool = F
     evidence = Evidence.of(log, gamma)
     cells = evidence.cells
     model = evidence.model
-    plan = textbook_plan(model, log.labels) if textbook else careful_plan(model)
-    q = cells.table(plan.q * cells.scale, np.nan)
-    value = np.where(plan.action >= 0, q[np.arange(len(q)), plan.action], np.nan)
-    reason = objection(evidence)
-    if plan.status == Status.DIVERGED:
-        reason = "at gamma 1 the values are unbounded. Mark the endings, or use gamma below 1."
+    plan = textbook_plan(model, log.labels) if textbook else plan_for(model)
+    reason = ENDLESS if plan.status == Status.DIVERGED else objection(evidence)
     if reason:
         found = refusal(evidence, reason, _DELTA)
     else:
-        found = summarise(evidence, _cross_fitted(evidence, plan, seed, textbook), _DELTA)
+        found = summarise(evidence, cross_fitted(evidence, plan, seed, textbook), _DELTA)
+    q = plan.q
+    if model.varies.any() and not (textbook or found.reason):
+        q = _deflated(evidence, plan, found.value / cells.scale)
+    table = cells.table(q * cells.scale, np.nan)
+    value = np.where(plan.action >= 0, table[np.arange(len(table)), plan.action], np.nan)
     visits = cells.table(model.rows.astype(np.int64), 0)
-    return LearnedTable(
-        plan.action.astype(np.int32), q, value, visits, _fallback(model, plan.action), plan.status, found
-    )
+    action = plan.action.astype(np.int32)
+    return LearnedTable(action, table, value, visits, fallback(model, action), plan.status, found)
 
 
-def _fallback(model: Counted, action: Actions) -> int:
-    """The commonest choice in the states that are seldom seen, which are the most like those never seen."""
-    acts = action >= 0
-    return int(np.bincount(action[acts], 1 / model.state_rows[acts]).argmax())
-
-
-def _cross_fitted(evidence: Evidence, delivered: Plan, seed: int, textbook: bool) -> Valuation:
-    """The value that is claimed for the policy, less what such claims prove to be too high on held-out episodes.
-
-    For each fold, a policy is learned without it, and the fold's rows give the doubly robust correction to its claim.
-    """
-    cells = evidence.cells
+def _deflated(evidence: Evidence, plan: Plan, estimated: float) -> ByPair:
+    """Takes back as much of each state's lead over the behaviour as the held-out episodes did not bear out."""
     model = evidence.model
-    fold = evidence.units.folds(_FOLDS, seed)
-    influence = np.zeros(evidence.units.count)
-    correction = 0.0
-    claims = []
-    flows = []
-    missing = []
-    unsupported = []
-    for index in range(_FOLDS):
-        held_out = fold == index
-        train = Counted.of(cells, model.gamma, ~held_out)
-        plan = _claimed(train, _textbook_on_part(train)) if textbook else careful_plan(train)
-        action = np.where(plan.action >= 0, plan.action, _fallback(train, plan.action))
-        course = evidence.course(cells.playing(action).astype(np.float64))
-        values = plan.values
-        q = np.where(train.rows > 0, np.where(cells.playing(action), values[cells.state], plan.q), values[cells.state])
-        errors = evidence.from_rows(course.flow, values[cells.state] + 0 * q, values, held_out)
-        correction += errors.sum()
-        influence += errors + evidence.from_starts(values, held_out)
-        claims.append(evidence.start @ values)
-        flows.append(course.flow)
-        missing.append(course.missing)
-        unsupported.append(course.unsupported)
-    plan = _claimed(model, delivered) if textbook else delivered
-    claim = float(evidence.start @ plan.values)
-    noise = noise_of(model, plan.values)
-    variance = float(noise @ (np.var(flows, 0, ddof=1) / model.number))
-    doubt, allowance = evidence.ignorance(np.mean(missing, 0), plan.values)
-    progress = claim - float(np.mean(claims))
-    endless = evidence.course(cells.playing(plan.action).astype(np.float64)).endless
-    below = allowance + max(progress, 0)
-    above = allowance + max(-progress, 0)
-    return Valuation(
-        claim + correction, influence, variance + doubt, below, above, float(np.mean(unsupported)), endless
-    )
-
-
-def _textbook_on_part(model: Counted) -> Plan:
-    """Leaving rows out can leave the textbook with no answer, at γ = 1."""
-    try:
-        plan = textbook_plan(model, Labels())
-    except InputError:
-        return shrunk_plan(model)
-    return plan if plan.status == Status.CONVERGED else shrunk_plan(model)
-
-
-def _claimed(model: Counted, plan: Plan) -> Plan:
-    return shrunk_plan(model, plan.action) if model.varies.any() else plan
+    cells = evidence.cells
+    claimed = cells.by_state(plan.q * cells.playing(plan.action))
+    lead = np.maximum(claimed - Chain(model, model.behaviour).values(model.reward), 0)
+    excess = evidence.start @ claimed - estimated
+    if excess <= 0 or evidence.start @ lead <= 0:
+        return plan.q
+    return plan.q - min(excess / (evidence.start @ lead), 1) * lead[cells.state]
