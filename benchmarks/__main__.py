@@ -3,7 +3,19 @@
 import subprocess
 import sys
 
-TOPICS = ("kernel", "core", "planning", "classes", "theory", "regressors", "learning", "trust", "files", "acting")
+TOPICS = (
+    "kernel",
+    "core",
+    "planning",
+    "classes",
+    "theory",
+    "guarantee",
+    "regressors",
+    "learning",
+    "trust",
+    "files",
+    "acting",
+)
 
 if __name__ == "__main__":
     runs = {topic: subprocess.run([sys.executable, "-m", f"benchmarks.{topic}", *sys.argv[1:]]) for topic in TOPICS}

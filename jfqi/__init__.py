@@ -29,6 +29,7 @@ from jfqi._model.sampling import rollout, sample
 from jfqi._online.control import Learned, q_learning
 from jfqi._online.prediction import ValueEstimate, monte_carlo, td0
 from jfqi._planning.planning import Evaluation, Solution, evaluate, solve
+from jfqi._replicate.complexity import SampleComplexity, sample_complexity
 from jfqi._replicate.replication import Replication, replicate
 from jfqi._search.closure import Closure
 from jfqi._search.function_class import FunctionClass, Member, Update
@@ -72,6 +73,7 @@ __all__ = [
     "QFunction",
     "Realizability",
     "Replication",
+    "SampleComplexity",
     "Selection",
     "ShardedClass",
     "Solution",
@@ -123,6 +125,7 @@ __all__ = [
     "replicate",
     "rollout",
     "sample",
+    "sample_complexity",
     "select",
     "shard",
     "solve",

@@ -6,16 +6,18 @@ import numpy as np
 
 from jfqi._base import ArrayLike, InputError
 from jfqi._base.checks import as_numbers, optional_import, require_type
+from jfqi._replicate.complexity import SampleComplexity
 from jfqi._replicate.replication import Replication
 from jfqi._theory.analysis import Analysis
 from jfqi._theory.coverage import Coverage
 from jfqi._theory.ladder import RUNGS, round_up
 
-__all__ = ["coverage", "error_by_iteration", "error_by_size", "ladder", "loss_matrix", "page"]
+__all__ = ["coverage", "error_by_iteration", "error_by_size", "ladder", "loss_matrix", "page", "sample_complexity"]
 
-# What happened is blue, and what is promised is orange.
+# What happened is blue, and what the textbook promises is orange, and the sharp guarantee is green.
 _MEASURED = "#0b5fa5"
 _PROMISED = "#d9650a"
+_SHARP = "#1b7f3b"
 _QUIET = "#707070"
 # Below this share of a plot's largest number, a value is rounding, and a log scale would make too much of it.
 _ROUNDING = 1e-13
@@ -35,12 +37,12 @@ def error_by_iteration(analysis: Analysis, ax: Any = None) -> Any:
         (errors.estimation, "its estimation part", {"color": "#2a9d8f", "linestyle": "--"}),
         (errors.approximation, "its approximation part", {"color": "#8e6bb8", "linestyle": ":"}),
     ):
-        shown = np.where(values > _ROUNDING * scale, values, np.nan)
-        label += " (0)" * bool(np.isnan(shown).all())
+        shown = np.where(values > _ROUNDING * scale, values, 0)
+        label += " (0)" * (not shown.any())
         ax.plot(steps, shown, label=label, marker=".", markevery=slice(_MOST_MARKERS), **style)
     if 0 < analysis.radius.best < np.inf:
         ax.axhline(analysis.radius.best, color=_PROMISED, label="bound on the step error")
-    ax.set_yscale("log" if scale > 0 else "linear")
+    _log_scale_with_zero(ax)
     # Most of what happens, happens in the first few iterations.
     ax.set_xscale("log")
     ax.set_xlim(0.9, 1.1 * max(len(steps), 10))
@@ -51,21 +53,61 @@ def error_by_iteration(analysis: Analysis, ax: Any = None) -> Any:
 
 
 def error_by_size(replication: Replication, ax: Any = None) -> Any:
-    """The error over many logs against their size, with its fitted slope, below the slow and fast radii."""
+    """The error over many logs against their size, with its fitted slope, below the slow and fast radii.
+
+    Each band holds the middle 90% of the runs, for the line of its colour.
+    """
     require_type("replication", replication, Replication)
     ax = _axes(ax, "Error and bounds by size of log", "rows n", "norm under ρ")
     order = np.argsort(replication.n)
     n = replication.n[order]
     radius = replication.radius
-    ax.plot(n, radius.slow[order], "--", color=_PROMISED, label="slow radius")
-    ax.plot(n, radius.fast[order], color=_PROMISED, label="fast radius")
-    band = np.quantile(replication.step_error[order], [0.05, 0.95], axis=1)
-    ax.fill_between(n, *band, color=_MEASURED, alpha=0.2, linewidth=0, label="largest step error, 5% to 95%")
+    for values, line, label in ((radius.slow, "--", "slow"), (radius.fast, "-", "fast")):
+        if np.isfinite(values).all():
+            ax.plot(n, values[order], line, color=_PROMISED, label=f"{label} bound on the step error")
     slope = "" if np.isnan(replication.slope) else f", slope {replication.slope:.2f}"
-    rms = np.where(replication.rms > 0, replication.rms, np.nan)[order]
-    ax.plot(n, rms, "o-", color=_MEASURED, markersize=4, label=f"RMS distance to Q*{slope}")
-    ax.set(xscale="log", yscale="log" if radius.slow.max() > 0 else "linear")
-    ax.legend(fontsize="small", frameon=False)
+    scale = np.nanmax([replication.step_error, replication.error])
+    for runs, colour, label in (
+        (replication.step_error, _MEASURED, "largest step error"),
+        (replication.error, _QUIET, f"distance to Q*{slope}"),
+    ):
+        if not np.isnan(runs).any():
+            shown = np.where(runs > _ROUNDING * scale, runs, 0)[order]
+            ax.plot(n, np.sqrt(np.mean(shown**2, 1)), "o-", color=colour, markersize=4, label=label)
+            ax.fill_between(n, *np.quantile(shown, [0.05, 0.95], axis=1), color=colour, alpha=0.2, linewidth=0)
+    ax.set_xscale("log")
+    _log_scale_with_zero(ax)
+    ax.legend(fontsize="small", frameon=False, title="dots: RMS; bands: 5% to 95% of runs", title_fontsize="small")
+    return ax
+
+
+def sample_complexity(found: SampleComplexity, ax: Any = None) -> Any:
+    """The chance of too great a loss against n: as simulated, with its confidence band, and by the two bounds."""
+    require_type("found", found, SampleComplexity)
+    ax = _axes(ax, f"Chance of a loss above {found.loss:.3g}", "rows n", "probability")
+    needs = np.array([found.observed, found.guaranteed, found.theory])
+    right = 30 * needs[needs < np.inf].max(initial=1)
+    if found.observed == np.inf:
+        right = max(right, found.n[-1])
+    label = _with_rows("simulated", found.observed, "no size was enough")
+    ax.plot(found.n, found.failures, ".-", color=_MEASURED, label=label)
+    confidence = f"its {100 * (1 - found.delta):.6g}% confidence band"
+    ax.fill_between(found.n, *found.band, color=_MEASURED, alpha=0.2, linewidth=0, label=confidence)
+    if right > found.n[-1]:
+        ax.plot(found.n[-1], found.failures[-1], "s", color=_MEASURED, label="largest log that was drawn")
+    for name, rows, curve, line, colour in (
+        ("sharp bound", found.guaranteed, found.guaranteed_curve, "-", _SHARP),
+        ("textbook bound", found.theory, found.theory_curve, "--", _PROMISED),
+    ):
+        known = curve < np.inf
+        chances = np.concatenate([[1], found.chances[known]])
+        sizes = np.concatenate([[1], curve[known], [max(right, curve[known].max(initial=1))]])
+        ax.plot(sizes, np.append(chances, chances[-1]), line, color=colour, label=_with_rows(name, rows, "none"))
+    ax.axhline(found.delta, color=_QUIET, linestyle=":", label=f"δ = {found.delta:g}")
+    ax.set(xscale="log", xlim=(0.8, right))
+    _log_scale_with_zero(ax, found.delta / 5)
+    ax.set_ylim(top=1.3)
+    ax.legend(fontsize="small", frameon=False, ncols=2, loc="upper center", bbox_to_anchor=(0.5, -0.14))
     return ax
 
 
@@ -74,7 +116,7 @@ def ladder(analysis: Analysis, ax: Any = None) -> Any:
     require_type("analysis", analysis, Analysis)
     ax = _axes(ax, "From the true loss to its guarantee", "loss, or bound on it", "")
     values = analysis.ladder
-    finite = np.nan_to_num(np.append(values, analysis.worst_loss), posinf=0)
+    finite = np.nan_to_num(np.append(values, [analysis.worst_loss, analysis.sharp_bound]), posinf=0)
     marks = finite[finite > _ROUNDING * finite.max()] if finite.max() > 0 else np.ones(1)
     left = marks.min() / 4
     right = marks.max() * 4
@@ -89,7 +131,11 @@ def ladder(analysis: Analysis, ax: Any = None) -> Any:
         ax.text(ends[rung], rung, f" {text}", va="center", ha=side, fontsize="small", path_effects=halo)
     if 0 < analysis.worst_loss < np.inf:
         ax.axvline(analysis.worst_loss, color=_QUIET, alpha=0.4, zorder=0, label="vacuous from here")
-        ax.legend(fontsize="small", frameon=False, loc="lower right", bbox_to_anchor=(1, 0.98))
+    if analysis.sharp is not None and analysis.sharp_bound < np.inf:
+        label = f"sharp guarantee, {round_up(float(analysis.sharp_bound)):.3g}"
+        ax.axvline(max(analysis.sharp_bound, 1.1 * left), color=_SHARP, linestyle="--", label=label)
+    if ax.lines:
+        ax.legend(fontsize="small", edgecolor="none", framealpha=0.9, loc="lower right")
     ax.set(xscale="log", xlim=(left, right))
     ax.set_yticks(range(len(values)), [f"{words}  {rung:>2}" for rung, words in enumerate(RUNGS)], fontsize="small")
     return ax
@@ -151,6 +197,25 @@ def page(analysis: Analysis, replication: Replication | None = None, losses: Any
     if title:
         figure.suptitle(title, parse_math=False, usetex=False, fontweight="bold")
     return figure
+
+
+def _with_rows(name: str, rows: float, otherwise: str) -> str:
+    if rows == np.inf:
+        return f"{name}: {otherwise}"
+    return f"{name}: {rows:,.0f} rows" if rows < 1e7 else f"{name}: {rows:.2g} rows"
+
+
+def _log_scale_with_zero(ax: Any, least: float | None = None) -> None:
+    """A logarithmic y axis that turns linear below `least` if a line reaches 0, so that no line breaks off."""
+    values = np.concatenate([np.asarray(line.get_ydata(), float) for line in ax.lines])
+    if least is None and values.min() > 0 and ax.dataLim.y0 > 0:
+        ax.set_yscale("log")
+    elif values.max() > 0:
+        least = 10 ** np.floor(np.log10(least or values[values > 0].min()))
+        # The linear part takes about a tenth of the height.
+        height = max(np.log10(values.max() / least) / 8, 0.5)
+        ax.set_yscale("symlog", linthresh=least, linscale=height)
+        ax.set_ylim(-least / 5, 2 * max(ax.dataLim.y1, values.max()))
 
 
 def _axes(ax: Any, title: str, across: str, up: str) -> Any:

@@ -7,6 +7,10 @@ import numpy as np
 
 from jfqi import MDP, Dataset
 
+# A lucky arm and a safe one, and a class that takes the first to be hopeless or certain.
+ARMS = MDP.from_outcomes([0] * 3, [0, 0, 1], [0] * 3, [0.6, 0.4, 1], [1, 0, 0.5], [1] * 3, gamma=0.9)
+GUESSES = np.array([[[0, 0.5]], [[1, 0.5]]])
+
 
 def random_mdp(seed, S=6, A=3, gamma=0.9, branching=3, endings=False, barred=False):
     """Random rewards of both signs; optionally endings and barred actions."""

@@ -6,11 +6,12 @@ import jax
 import matplotlib
 import numpy as np
 import pytest
+from matplotlib.colors import to_rgb
 from matplotlib.figure import Figure
 
 import jfqi
 from jfqi import MDP, plots
-from tests.instances import balanced_log, cyc
+from tests.instances import ARMS, GUESSES, balanced_log, cyc
 
 
 @pytest.fixture(scope="module")
@@ -33,12 +34,33 @@ def test_each_plot_holds_its_numbers(cycling):
     lines = {line.get_label(): line.get_ydata() for line in drawn(plots.error_by_iteration, analysis).lines}
     np.testing.assert_array_equal(lines["step error"], analysis.errors.total)
     assert "its estimation part (0)" in lines
-    slow, _, rms = (line.get_xydata() for line in drawn(plots.error_by_size, runs).lines)
-    np.testing.assert_array_equal([*slow.T, rms[:, 1]], [[9, 99], runs.radius.slow[::-1], runs.rms[::-1]])
+    slow, _, _, rms = (line.get_xydata() for line in drawn(plots.error_by_size, runs).lines)
+    np.testing.assert_allclose([*slow.T, rms[:, 1]], [[9, 99], runs.radius.slow[::-1], runs.rms[::-1]])
     assert drawn(plots.coverage, analysis.assumptions.coverage).patches[0].get_data().values.tolist() == [4, 4]
     assert drawn(plots.loss_matrix, losses).lines[0].get_xdata().tolist() == [1, 2, 1]
     with pytest.raises(ValueError, match="finite matrix"):
         plots.loss_matrix(losses[0])
+
+
+def test_each_band_belongs_to_the_line_of_its_colour_and_no_line_breaks_off(cycling):
+    key = jax.random.key(0)
+    runs = jfqi.replicate(key, ARMS, np.array([[[0, 0.5]], [[0.6, 0.5]]]), [1, 10**4], iterations=1)
+    found = jfqi.sample_complexity(key, GUESSES, ARMS, 0.05, iterations=1)
+    for plot, subject, bands in (
+        (plots.error_by_size, runs, np.quantile([runs.step_error, runs.error], [0.05, 0.95], axis=2).swapaxes(0, 1)),
+        (plots.sample_complexity, found, [found.band]),
+        (plots.error_by_iteration, cycling[0], []),
+    ):
+        ax = drawn(plot, subject)
+        for shape, band in zip(ax.collections, bands, strict=True):
+            (line,) = (line for line in ax.lines if to_rgb(line.get_color()) == tuple(shape.get_facecolor()[0, :3]))
+            assert set(shape.get_paths()[0].vertices[:, 1]) == set(np.ravel(band))
+            assert (band[0] <= line.get_ydata()).all() and (line.get_ydata() <= band[1]).all()
+        heights = np.concatenate([line.get_ydata() for line in ax.lines])
+        assert ax.get_ylim()[0] < heights.min() == 0 and heights.max() < ax.get_ylim()[1]
+    ax = drawn(plots.sample_complexity, found)
+    assert all(line.get_xdata()[-1] >= ax.get_xlim()[1] for line in ax.lines[:3])
+    assert [296, 0.05] in ax.lines[1].get_xydata().tolist()
 
 
 def test_new_axes_are_made_when_none_are_given(cycling):

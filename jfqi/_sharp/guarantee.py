@@ -105,7 +105,7 @@ def guarantee(
     delta = checks.as_delta(delta)
     iterations = as_iterations(iterations)
     law = _episode_law(mdp, rho) if episodic else as_rho(mdp, rho)[0]
-    with jax.core.eval_context(), progress(None, "bounding steps", "target") as bar:
+    with jax.core.eval_context(), progress(None, "proving", " batches") as bar:
         prover = Prover(F, mdp, iterations, law, init, policy, bar.update)
         found = [_at(prover, size, delta) for size in sizes.tolist()]
     if np.ndim(n) == 0:

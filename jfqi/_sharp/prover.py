@@ -14,7 +14,7 @@ from jfqi._fqi.functions import QLike, first_table
 from jfqi._model.bellman import Bellman, on_allowed
 from jfqi._model.mdp import MDP
 from jfqi._model.policy import PolicyLike, shares_on
-from jfqi._planning.planning import evaluate, loss_of, solve
+from jfqi._planning.planning import Evaluation, evaluate, loss_of, solve
 from jfqi._search.function_class import Stack
 from jfqi._search.storage import as_class
 from jfqi._sharp.cuts import Cut, Thresholds
@@ -34,9 +34,9 @@ class Prover:
         rho: QTable,
         init: QLike | None,
         policy: PolicyLike | None,
-        report: Callable[[int], object],
+        report: Callable[[], object],
     ) -> None:
-        """`report` is told of each number of targets whose steps were bounded."""
+        """`report` is called after each batch of work."""
         members = as_class(F, mdp.shape, labels=mdp.labels)
         require_small(members.log_size, mdp)
         stack = members.listed()
@@ -44,6 +44,7 @@ class Prover:
         stack.require_finite("F", allowed)
         self._mdp = mdp
         self._iterations = iterations
+        self._report = report
         self._tables = np.asarray(on_allowed(np.asarray(stack.stack()), allowed))
         bellman = Bellman.of(mdp, shares=None if policy is None else np.asarray(shares_on(mdp, policy)))
         first = np.asarray(first_table(init, allowed, mdp.labels))
@@ -94,12 +95,14 @@ class Prover:
         """The losses of the flagged members. A policy is evaluated when it is first needed."""
         fresh = np.flatnonzero(members & np.isnan(self._losses))
         if len(fresh):
-            mdp = self._mdp
-            optimum = self._optimum
-            stack = Stack(self._tables)
-            found = greedy_returns(mdp, stack, self.steps.index[fresh], lambda own: loss_of(mdp, optimum, own.v))
-            self._losses[fresh] = np.where(found > 0, found * (1 + 4 * EPS) + mdp.start @ optimum.rounding, 0)
+            found = greedy_returns(self._mdp, Stack(self._tables), self.steps.index[fresh], self._regret)
+            rounding = self._mdp.start @ self._optimum.rounding
+            self._losses[fresh] = np.where(found > 0, found * (1 + 4 * EPS) + rounding, 0)
         return self._losses[members]
+
+    def _regret(self, evaluation: Evaluation) -> Array:
+        self._report()
+        return loss_of(self._mdp, self._optimum, evaluation.v)
 
     def _worst_below(self, floor: float) -> float:
         assert self._fences is not None

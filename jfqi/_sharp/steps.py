@@ -75,9 +75,9 @@ class Steps:
     put = staticmethod(jax.device_put)
 
     def __init__(
-        self, mdp: MDP, bellman: Bellman, tables: QStack, first: QTable, rho: QTable, report: Callable[[int], object]
+        self, mdp: MDP, bellman: Bellman, tables: QStack, first: QTable, rho: QTable, report: Callable[[], object]
     ) -> None:
-        """`rho` may sum to less than 1. `report` is told of each number of targets that were opened."""
+        """`rho` may sum to less than 1. `report` is called after each batch of work."""
         self._report = report
         outcomes = jax.tree.map(np.asarray, mdp.outcomes)
         mass = np.ravel(rho)[outcomes.pair] * outcomes.probability
@@ -125,7 +125,8 @@ class Steps:
         self._screen(fresh[self.rival[fresh] < 0])
         for target in fresh:
             if self._is_exact[target]:
-                self._refine(target)
+                self.refine(target)
+                self._report()
             self.census[target] = census_of(self.rates[target])
         self._is_open[fresh] = True
 
@@ -168,7 +169,7 @@ class Steps:
             sums = [np.add.reduceat(mass * power, self._starts, 1) for power in (t, t * t)]
             low, high = (extreme.reduceat(t, self._starts, 1) for extreme in (np.minimum, np.maximum))
             self._screen_block(block, self.put(Targets(sums[0], sums[1], low, high, blur)))
-            self._report(len(block))
+            self._report()
 
     def _screen_block(self, block: Int[np.ndarray, " _"], targets: Targets) -> None:
         score = self.scores(self._powers, targets)
@@ -186,7 +187,7 @@ class Steps:
         self.rival[block] = nearest[: len(block)]
         self.rates[block] = best
 
-    def _refine(self, target: int) -> None:
+    def refine(self, target: int) -> None:
         """Chernoff's rates, against the nearest member and against the best other rival."""
         y, blur = self._targets(np.array([target]))
         others = np.flatnonzero(self._rivals[target] != self.rival[target])
