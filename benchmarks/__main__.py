@@ -13,6 +13,7 @@ TOPICS = (
     "regressors",
     "learning",
     "trust",
+    "policies",
     "files",
     "acting",
 )

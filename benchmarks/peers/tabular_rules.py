@@ -1,4 +1,4 @@
-"""The usual rules for a noisy table, each by policy iteration on the counted model. They return probabilities [S, A]."""
+"""The usual rules for a noisy table, each by policy iteration on the counted model. Each gives probabilities."""
 
 import dataclasses
 

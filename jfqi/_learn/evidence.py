@@ -9,8 +9,7 @@ import numpy as np
 from jfqi._base import Bool, Float, checks
 from jfqi._learn.chain import Chain
 from jfqi._learn.counted import ByPair, ByState, Cells, Counted
-from jfqi._learn.noise import Targets
-from jfqi._learn.posterior import Posterior
+from jfqi._learn.doubts import Doubts
 from jfqi._learn.units import Units
 from jfqi._model.data import Dataset, require_log
 
@@ -114,34 +113,20 @@ class Evidence:
         errors = (cells.reward[rows] + onward[cell]) * (flow / self.model.mass)[cells.pair][cell]
         return self.units.total(errors if cells.weight is None else errors * cells.weight[rows], rows)
 
-    def reach(self, values: ByState) -> float:
-        """The range of the targets."""
-        cells = self.cells
-        return float(np.ptp(self.model.cell_reward + self.model.gamma * np.append(values, 0)[cells.target]))
-
     def valuation(self, shares: ByPair) -> Valuation:
         """The value in the counted model, which no choice of policy has inflated if the policy came from elsewhere."""
         model = self.model
         course = self.course(shares)
         values = course.chain.values(model.reward)
         influence = self.from_starts(values) + self.from_rows(course.flow, model.backup(values), values)
-        # A pair's rows miss one row's worth of variance around their own mean.
-        variance = Targets.of(model, values).noise @ (course.flow / model.number) ** 2
-        doubt, allowance = self.ignorance(course.missing, values)
+        doubts = Doubts(model, values)
+        variance = doubts.of_few_rows(course.flow)
+        allowance = doubts.of_rare_outcomes(course.flow)
+        if course.missing.any():
+            variance += doubts.of_each_untried(course.missing)
+            allowance += doubts.of_all_untried(course.missing)
         value = float(self.start @ values)
-        return Valuation(value, influence, variance + doubt, allowance, allowance, course.unsupported, course.endless)
-
-    def ignorance(self, missing: ByState, values: ByState) -> tuple[float, float]:
-        """A variance and an allowance for the choices that have no rows.
-
-        Each may be worth anything in the range of the targets, and all may be off alike by a usual gap between actions.
-        """
-        if not missing.any():
-            return 0.0, 0.0
-        reach = self.reach(values)
-        usual_gap = np.sqrt(Posterior.of(self.model, values).prior.usual_diversity)
-        gap = np.where(self.model.state_rows > 0, usual_gap, reach)
-        return float(missing @ missing) * reach**2 / 4, float(missing @ gap)
+        return Valuation(value, influence, variance, allowance, allowance, course.unsupported, course.endless)
 
     @functools.cached_property
     def behaviour(self) -> Valuation:
@@ -166,4 +151,6 @@ class Evidence:
             course = Course(chain, visits[self.cells.state] * model.behaviour, 0 * visits)
             later = self.from_rows(course.flow, model.backup(values), values)
             endless = course.endless
-        return Valuation(float(returns.mean()), (returns - returns.mean()) / units.count + later, endless=endless)
+        influence = (returns - returns.mean()) / units.count + later
+        rare = float(np.ptp(returns)) / units.count
+        return Valuation(float(returns.mean()), influence, below=rare, above=rare, endless=endless)

@@ -23,6 +23,8 @@ _LAST_ROUNDS = 4
 _MOST_REPAIRS = 100
 # Rounds stop once the values move by this share of a usual gap between actions.
 _SETTLED = 0.02
+# An action whose rows are trusted less than this share of what is usual adds more doubt than gain.
+_LEAST_TRUST = 0.1
 _ROUGH = 1e-7
 _TIE = 1e-9
 
@@ -105,16 +107,19 @@ def shrunk_plan(model: Counted, fixed: Actions | None = None) -> Plan:
 def _improve(model: Counted, values: ByState, prior: Prior | None, fixed: Actions | None) -> _Round:
     """Chooses the actions of most merit, and solves for values that agree with that merit."""
     cells = model.cells
-    belief = Posterior.of(model, values, prior)
-    target = belief.targets.mean
+    # A policy has no rows to go by in a state that was never acted in, so it should keep away.
+    wary = np.where(model.state_rows > 0, values, min(values.min(), 0))
+    belief = Posterior.of(model, wary if fixed is None else values, prior)
     # The prior alone never moves a state off its commonest action: that could close a loop which the rows condemn.
     is_common = model.rows == cells.highest(model.rows)[cells.state]
-    is_eligible = (model.rows > 0) & (is_common | (cells.centred(target, model.behaviour) > 0))
+    is_promising = cells.centred(belief.targets.mean, model.behaviour) > 0
+    is_telling = belief.trust >= _LEAST_TRUST * np.average(belief.trust, weights=model.rows)
+    is_eligible = (model.rows > 0) & (is_common | (is_promising & is_telling))
     action = _best(model, belief.merit, is_eligible) if fixed is None else fixed
     played = cells.playing(action)
     own = belief.trust * played
     shares = own + (1 - cells.by_state(own))[cells.state] * model.behaviour
-    bonus = cells.by_state(played * belief.merit - shares * target) * (fixed is None)
+    bonus = cells.by_state(played * belief.merit - shares * model.backup(values)) * (fixed is None)
     values = Chain(model, shares, _ROUGH).values(model.reward + bonus[cells.state], values)
     return _Round(action, shares, values, belief)
 
