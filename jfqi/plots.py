@@ -53,10 +53,7 @@ def error_by_iteration(analysis: Analysis, ax: Any = None) -> Any:
 
 
 def error_by_size(replication: Replication, ax: Any = None) -> Any:
-    """The error over many logs against their size, with its fitted slope, below the slow and fast radii.
-
-    Each band holds the middle 90% of the runs, for the line of its colour.
-    """
+    """The error over many logs against their size, with its fitted slope, below the slow and fast radii."""
     require_type("replication", replication, Replication)
     ax = _axes(ax, "Error and bounds by size of log", "rows n", "norm under ρ")
     order = np.argsort(replication.n)
@@ -64,20 +61,18 @@ def error_by_size(replication: Replication, ax: Any = None) -> Any:
     radius = replication.radius
     for values, line, label in ((radius.slow, "--", "slow"), (radius.fast, "-", "fast")):
         if np.isfinite(values).all():
-            ax.plot(n, values[order], line, color=_PROMISED, label=f"{label} bound on the step error")
+            ax.plot(n, values[order], line, color=_PROMISED, label=f"{label} radius")
     slope = "" if np.isnan(replication.slope) else f", slope {replication.slope:.2f}"
-    scale = np.nanmax([replication.step_error, replication.error])
-    for runs, colour, label in (
-        (replication.step_error, _MEASURED, "largest step error"),
-        (replication.error, _QUIET, f"distance to Q*{slope}"),
-    ):
-        if not np.isnan(runs).any():
-            shown = np.where(runs > _ROUNDING * scale, runs, 0)[order]
-            ax.plot(n, np.sqrt(np.mean(shown**2, 1)), "o-", color=colour, markersize=4, label=label)
-            ax.fill_between(n, *np.quantile(shown, [0.05, 0.95], axis=1), color=colour, alpha=0.2, linewidth=0)
+    if not np.isnan(replication.step_error).any():
+        steps = replication.step_error[order]
+        steps = np.where(steps > _ROUNDING * max(steps.max(), replication.rms.max()), steps, 0)
+        low, median, high = np.quantile(steps, [0.05, 0.5, 0.95], axis=1)
+        ax.plot(n, median, "o-", color=_MEASURED, markersize=4, label="largest step error, median")
+        ax.fill_between(n, low, high, color=_MEASURED, alpha=0.2, linewidth=0, label="its 5% to 95%")
+    ax.plot(n, replication.rms[order], ".:", color="black", label=f"RMS distance to Q*{slope}")
     ax.set_xscale("log")
     _log_scale_with_zero(ax)
-    ax.legend(fontsize="small", frameon=False, title="dots: RMS; bands: 5% to 95% of runs", title_fontsize="small")
+    ax.legend(fontsize="small", frameon=False)
     return ax
 
 
@@ -133,7 +128,7 @@ def ladder(analysis: Analysis, ax: Any = None) -> Any:
         ax.axvline(analysis.worst_loss, color=_QUIET, alpha=0.4, zorder=0, label="vacuous from here")
     if analysis.sharp is not None and analysis.sharp_bound < np.inf:
         label = f"sharp guarantee, {round_up(float(analysis.sharp_bound)):.3g}"
-        ax.axvline(max(analysis.sharp_bound, 1.1 * left), color=_SHARP, linestyle="--", label=label)
+        ax.axvline(max(analysis.sharp_bound, left), color=_SHARP, linewidth=2.5, clip_on=False, zorder=2.6, label=label)
     if ax.lines:
         ax.legend(fontsize="small", edgecolor="none", framealpha=0.9, loc="lower right")
     ax.set(xscale="log", xlim=(left, right))

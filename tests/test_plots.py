@@ -47,7 +47,7 @@ def test_each_band_belongs_to_the_line_of_its_colour_and_no_line_breaks_off(cycl
     runs = jfqi.replicate(key, ARMS, np.array([[[0, 0.5]], [[0.6, 0.5]]]), [1, 10**4], iterations=1)
     found = jfqi.sample_complexity(key, GUESSES, ARMS, 0.05, iterations=1)
     for plot, subject, bands in (
-        (plots.error_by_size, runs, np.quantile([runs.step_error, runs.error], [0.05, 0.95], axis=2).swapaxes(0, 1)),
+        (plots.error_by_size, runs, [np.quantile(runs.step_error, [0.05, 0.95], axis=1)]),
         (plots.sample_complexity, found, [found.band]),
         (plots.error_by_iteration, cycling[0], []),
     ):
