@@ -8,6 +8,7 @@ from numpy.testing import assert_allclose
 import jfqi
 from jfqi import MDP, bounds
 from jfqi._classes.decoys import path_with_decoys
+from jfqi._theory import expansion
 from jfqi._theory.uniform import largest_sum
 from jfqi.regressors import KNN, Linear
 from tests import oracles
@@ -158,6 +159,24 @@ def test_the_largest_deviation_skips_most_pairs_of_a_structured_class(rank, shar
     largest, formed = largest_sum(own, left, other, right, 0.0)
     assert largest == pytest.approx((own[:, None] + other + left @ right.T).max(), rel=1e-12)
     assert formed < share * 2000**2
+
+
+@pytest.mark.parametrize("rows", [5, 300])
+@pytest.mark.parametrize("offset", [0, 1e6])
+def test_the_maxima_over_a_class_break_ties_as_the_definition_does(rows, offset, monkeypatch):
+    mdp, F, rho = ending_mdp(0, 0.9)
+    F = offset * (np.arange(10) > 4)[:, None, None] + F[[0, 1, 0, 2, 1, 3, 3, 4, 4, 3]]
+    F[[2, 6], 0, 0] += 3
+    F[9] += 1e-7
+    data = jfqi.sample(KEY, mdp, rows, rho)
+    targets = np.concatenate([F, 0 * F[:1]])
+    distances = oracles.distances(F, targets, mdp, rho)
+    chosen = jfqi.empirical_update(F, targets, data, 0.9).index
+    for work in (expansion._PRODUCT_WORK, 0)[: 1 + (rows == 5)]:
+        monkeypatch.setattr(expansion, "_PRODUCT_WORK", work)
+        result = jfqi.analyze(mdp, F, data, rho=rho, iterations=2, sharp=False)
+        assert result.assumptions.closure.nearest.tolist() == distances[:10].argmin(1).tolist()
+        assert result.worst_error**2 == pytest.approx(distances[np.arange(11), chosen].max(), rel=1e-12)
 
 
 def test_states_that_are_dropped_from_the_sweep_change_nothing():

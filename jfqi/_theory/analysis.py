@@ -15,22 +15,23 @@ from jfqi._fqi.custom import Regressor
 from jfqi._fqi.fitter import Learner
 from jfqi._fqi.functions import QLike, first_table
 from jfqi._fqi.status import Status
-from jfqi._model.bellman import Bellman, expected_values, greedy
+from jfqi._model.bellman import Bellman, expected_values, greedy, on_allowed
 from jfqi._model.counts import Counts
 from jfqi._model.data import Dataset
 from jfqi._model.mdp import MDP, require_mdp
 from jfqi._model.policy import PolicyLike, shares_if_any
 from jfqi._planning.dispatch import sparing_compilation
+from jfqi._planning.planning import fixed_point
 from jfqi._search.function_class import FunctionClass
 from jfqi._search.storage import as_class
 from jfqi._sharp.guarantee import Guarantee, guarantee
 from jfqi._sharp.steps import TooLarge, require_small
-from jfqi._theory import uniform
 from jfqi._theory.assumptions import Assumptions, measure, norms
 from jfqi._theory.evidence import Evidence, examine
 from jfqi._theory.ladder import Comparison, Control, Prediction, coverage_rungs, discounted_bound
 from jfqi._theory.report import Analysis
 from jfqi._theory.runs import Errors, Trial
+from jfqi._theory.uniform import survey
 from jfqi.regressors import Linear
 
 __all__ = ["Analysis", "analyze"]
@@ -97,11 +98,17 @@ def analyze(
     evidence = examine(mdp, data, rho, behaviour, horizon, independent, reward_range)
     law = evidence.law
     trial = Trial(mdp, evidence, first_table(init, mdp.allowed, mdp.labels), iterations, shares)
-    known = measure(mdp, members, trial.first, law, reward_range, shares)
+    truth = fixed_point(mdp, shares)
+    extremes = None
+    if members is not None and (members.is_listed or members.log_size <= np.log(_LISTABLE / law.size)):
+        extremes = survey(trial, members.listed(), on_allowed(truth.q, mdp.allowed))
+    known = measure(
+        mdp, members, trial.first, law, reward_range, shares, None if extremes is None else extremes.closure
+    )
 
     fit, path = trial.run(learner)
     actions = greedy(path.last, mdp.allowed) if fit.status == Status.DIVERGED else fit.policy
-    comparison = Control(mdp, path, actions) if shares is None else Prediction(mdp, path, shares)
+    comparison = Control(mdp, truth, path, actions) if shares is None else Prediction(mdp, truth, path, shares)
     if isinstance(learner, FunctionClass):
         best = trial.nearest_members(learner, fit, path, known)
         realizability = check_realizability(learner, mdp, law / law.sum(), policy=shares)
@@ -109,10 +116,7 @@ def analyze(
         best = trial.projections(learner, path.tables)
         realizability = _in_span(trial, learner, comparison.aim)
     errors = Errors.of(path, best, comparison.aim, law)
-    worst_error = deviation = np.nan
-    if members is not None and (members.is_listed or members.log_size <= np.log(_LISTABLE / law.size)):
-        worst_error = max(uniform.worst_step_error(trial, members.listed(), known), errors.total.max())
-        deviation = uniform.largest_deviation(trial, members.listed(), comparison.aim)
+    worst_error = np.nan if extremes is None else max(extremes.step_error, errors.total.max())
 
     radius, deviation_bound = _concentration(known, evidence, delta)
     ladder = _ladder(known, comparison, law, errors, [worst_error, radius.best, radius.slow])
@@ -139,7 +143,7 @@ def analyze(
         errors=errors,
         radius=radius,
         worst_error=worst_error,
-        deviation=deviation,
+        deviation=np.nan if extremes is None else extremes.deviation,
         deviation_bound=deviation_bound,
         regret=comparison.regret,
         value_gap=np.abs(values - comparison.truth.v),

@@ -115,8 +115,12 @@ def measure(
     rho: QTable,
     declared: ArrayLike | None = None,
     shares: QTable | None = None,
+    closure: Closure | None = None,
 ) -> Assumptions:
-    """`rho` is the data's law, whose sum may be below 1, and `declared` the range of its rewards. F may be infinite."""
+    """`rho` is the data's law, whose sum may be below 1, and `declared` the range of its rewards.
+
+    F is None for an infinite class. Its `closure` is worked out unless it is given.
+    """
     allowed = np.asarray(mdp.allowed)
     rewards = reward_range_of(mdp, declared)
     low, high = _value_range(mdp, shares, None if declared is None else rewards)
@@ -136,7 +140,7 @@ def measure(
     )
     if F is None:
         return known
-    closure = check_closure(F, mdp, rho / rho.sum(), policy=shares)
+    closure = closure or check_closure(F, mdp, rho / rho.sum(), policy=shares)
     backup = backups_of(mdp, init[None], shares)[0]
     init_gap = nearest_table(mdp, F, backup, rho) - backup
     return dataclasses.replace(

@@ -12,7 +12,7 @@ from jfqi._model.bellman import expected_values, greedy, on_allowed
 from jfqi._model.graphs import reachable_states, transition_matrix
 from jfqi._model.mdp import MDP
 from jfqi._model.policy import as_shares
-from jfqi._planning.planning import evaluate, fixed_point, loss_of
+from jfqi._planning.planning import Solution, evaluate, loss_of
 from jfqi._search.function_class import FunctionClass
 from jfqi._theory.assumptions import Assumptions, block_rows, worst_policy
 from jfqi._theory.occupancy import occupancy
@@ -65,10 +65,10 @@ class Comparison(ABC):
     signed: QTable
     weights: QTable
 
-    def __init__(self, mdp: MDP, path: Path, shares: QTable | None) -> None:
+    def __init__(self, mdp: MDP, truth: Solution, path: Path) -> None:
         self.mdp = mdp
         self.path = path
-        self.truth = fixed_point(mdp, shares)
+        self.truth = truth
         self.aim = on_allowed(self.truth.q, mdp.allowed)
         self.gap = path.last - self.aim
         self._reverse = transition_matrix(mdp).T
@@ -114,8 +114,8 @@ class Comparison(ABC):
 class Control(Comparison):
     """The last iterate's greedy policy π beside an optimal one, by the performance-difference identity."""
 
-    def __init__(self, mdp: MDP, path: Path, policy: Int[Array, " S"]) -> None:
-        super().__init__(mdp, path, None)
+    def __init__(self, mdp: MDP, truth: Solution, path: Path, policy: Int[Array, " S"]) -> None:
+        super().__init__(mdp, truth, path)
         self._own, self._best = (as_shares(np.asarray(one), mdp.num_actions) for one in (policy, self.truth.policy))
         evaluation = evaluate(mdp, policy)
         self.value = evaluation.value
@@ -163,8 +163,8 @@ class Control(Comparison):
 class Prediction(Comparison):
     """The last iterate's estimate of a fixed policy's value, beside the true one."""
 
-    def __init__(self, mdp: MDP, path: Path, shares: QTable) -> None:
-        super().__init__(mdp, path, shares)
+    def __init__(self, mdp: MDP, truth: Solution, path: Path, shares: QTable) -> None:
+        super().__init__(mdp, truth, path)
         self._shares = shares
         self.signed = self.weights = mdp.start[:, None] * shares
         self.value = (self.weights * path.last).sum()

@@ -1,82 +1,98 @@
-"""What the concentration step bounds, measured on one log: the worst case over a whole listed class."""
+"""The worst case over a whole listed class: its closure, and what the concentration step bounds on one log."""
+
+import dataclasses
 
 import jax
 import numpy as np
 
-from jfqi._base import Int
-from jfqi._base.loops import segment_sum
+from jfqi._base import Float, Int, record
 from jfqi._base.progress import progress
 from jfqi._base.types import QTable
 from jfqi._exact import check_closure, empirical_update
-from jfqi._model.bellman import Bellman, on_allowed
-from jfqi._search.function_class import Stack
-from jfqi._theory.assumptions import Assumptions, backups_of, block_rows, norms
-from jfqi._theory.reach import densify
+from jfqi._model.bellman import on_allowed
+from jfqi._search.closure import Closure
+from jfqi._search.function_class import Stack, require_answer
+from jfqi._search.problem import Nearest, Problem
+from jfqi._theory.assumptions import backups_of, block_rows, norms
+from jfqi._theory.expansion import Expansion
 from jfqi._theory.runs import Trial
 
 # So many pairs of members are multiplied out; more are first bounded.
 _LEAF = 2**16
 
 
-def worst_step_error(trial: Trial, F: Stack, known: Assumptions) -> float:
-    """The largest ‖φ(f′) − T f′‖ over the members f′. Where φ picks the nearest member, the closure has measured it."""
-    mdp = trial.mdp
-    law = trial.evidence.law
-    closure = known.closure
-    if closure is None or closure.nearest is None:
-        closure = check_closure(F, mdp, law / law.sum(), policy=trial.shares)
-    worst = float(np.sqrt(law.sum() * closure.error))
-    if trial.evidence.n == np.inf:
-        return worst
-    chosen = np.asarray(empirical_update(F, F, trial.evidence.counts, mdp.gamma, policy=trial.shares).index)
-    for start, block in F.blocks(block_rows(mdp)):
-        own = slice(start, start + len(block))
-        astray = chosen[own] != np.asarray(closure.nearest)[own]
-        if astray.any():
-            fits = on_allowed(np.array([F.member(place) for place in chosen[own][astray]]), mdp.allowed)
-            worst = max(worst, norms(fits - backups_of(mdp, block[astray], trial.shares), law).max())
-    return worst
+@dataclasses.dataclass(frozen=True)
+class Extremes:
+    """Maxima over all members and targets.
 
-
-def largest_deviation(trial: Trial, F: Stack, centre: QTable) -> float:
-    """The largest |L_D(f; f′) − E L_D(f; f′)| over f in F and f′ in F ∪ {f₀}.
-
-    It is a sum over outcomes, with signed masses, of (gap + x − γv)², where x and v are the offsets of f and V_f′
-    from a `centre` table. Expanded, it is a term for f, a term for f′, and a product of inner dimension S.
+    Attributes:
+        closure: As from `check_closure`.
+        step_error: The largest ‖φ(f′) − T f′‖ over the members f′.
+        deviation: The largest |L_D(f; f′) − E L_D(f; f′)| over f in F and f′ in F ∪ {f₀}.
     """
-    from scipy import sparse
 
+    closure: Closure
+    step_error: float
+    deviation: float
+
+
+@np.errstate(over="ignore", invalid="ignore")
+def survey(trial: Trial, F: Stack, centre: QTable) -> Extremes:
+    """`centre` is a table near the members that matter most."""
     mdp = trial.mdp
     evidence = trial.evidence
+    law = evidence.law
+    true = Expansion.of(mdp, law, F, trial.first, centre, trial.shares)
+    require_answer(true.own + true.other[:-1], mdp.allowed, F=F)
+    in_memory = type(F) is Stack and jax.default_backend() == "cpu"
+    nearest = true.winners(F) if in_memory else None
+    searched = F
+    if nearest is not None:
+        distance = _step_errors(trial, F, nearest, np.ones(len(F), bool)) ** 2 / law.sum()
+        searched = _Searched(F.members, law / law.sum(), Nearest(nearest, distance))
+    closure = check_closure(searched, mdp, law / law.sum(), policy=trial.shares)
+    least_error = float(np.sqrt(law.sum() * closure.error))
     if evidence.n == np.inf:
-        return 0.0
-    values_of = Bellman.of(mdp, shares=trial.shares).values
-    S, A = mdp.shape
+        return Extremes(closure, least_error, 0.0)
+
     counts = evidence.counts
-    seen = counts.outcomes
-    both = jax.tree.map(lambda *columns: np.concatenate(columns), seen, mdp.outcomes)
     frequency = counts.visits / (evidence.n * evidence.horizon)
-    weight = np.append(frequency.ravel()[seen.pair], -evidence.law.ravel()[mdp.outcomes.pair])
-    mass = weight * both.probability
-    onward = np.where(both.done, 0, mdp.gamma)
-    centre_values = values_of(centre)
-    gap = centre.ravel()[both.pair] - both.reward - onward * centre_values[both.next_state]
-    constant = mass @ gap**2 + counts.noise * frequency.sum()
-    linear = segment_sum(2 * mass * gap, both.pair, S * A)
-    quadratic = segment_sum(mass, both.pair, S * A)
-    coupling = densify(sparse.csr_array((-2 * mass * onward, (both.pair, both.next_state)), shape=(S * A, S)))
+    seen = Expansion.of(counts.as_mdp(mdp.gamma), frequency, F, trial.first, centre, trial.shares)
+    chosen = seen.winners(F) if in_memory else None
+    if chosen is None:
+        chosen = np.asarray(empirical_update(F, F, counts, mdp.gamma, policy=trial.shares).index)
+    step_error = _step_errors(trial, F, chosen, chosen != np.asarray(closure.nearest)).max(initial=least_error)
 
-    parts = []
-    for _, block in F.blocks(block_rows(mdp)):
-        x = (on_allowed(block, mdp.allowed) - centre).reshape(len(block), -1)
-        parts.append((constant + x @ linear + x**2 @ quadratic, x @ coupling, values_of(block)))
-    member_term, slope, values = map(np.concatenate, zip(*parts, strict=True))
-    shift = np.vstack([values, values_of(trial.first)]) - centre_values
-    target_term = shift**2 @ segment_sum(mass * onward**2, both.next_state, S)
-    target_term -= shift @ segment_sum(2 * mass * onward * gap, both.next_state, S)
+    own = seen.own - true.own + seen.constant - true.constant + counts.noise * frequency.sum()
+    other = seen.other - true.other
+    slope = seen.slope - true.slope
+    above = largest_sum(own, slope, other, true.shift, 0.0)[0]
+    return Extremes(closure, step_error, largest_sum(-own, slope, -other, -true.shift, above)[0])
 
-    above = largest_sum(member_term, slope, target_term, shift, 0.0)[0]
-    return largest_sum(-member_term, slope, -target_term, -shift, above)[0]
+
+@record
+class _Searched(Stack):
+    """A stack that already knows the member nearest to each one's true backup, under `rho`."""
+
+    rho: QTable
+    found: Nearest
+
+    def search(self, problem: Problem, targets: Stack, batch_size: int | None) -> Nearest:
+        if np.allclose(problem.norm.rho, self.rho, rtol=1e-12, atol=0):
+            return self.found
+        return super().search(problem, targets, batch_size)
+
+
+def _step_errors(trial: Trial, F: Stack, chosen: Int[np.ndarray, " N"], wanted: np.ndarray) -> Float[np.ndarray, " _"]:
+    """‖F[chosen[j]] − T F[j]‖ for each `wanted` j."""
+    mdp = trial.mdp
+    targets = np.flatnonzero(wanted)
+    errors = [np.zeros(0)]
+    for start in range(0, len(targets), block_rows(mdp)):
+        block = targets[start : start + block_rows(mdp)]
+        tables, fits = (np.array([F.member(place) for place in places]) for places in (block, chosen[block]))
+        errors.append(norms(on_allowed(fits, mdp.allowed) - backups_of(mdp, tables, trial.shares), trial.evidence.law))
+    return np.concatenate(errors)
 
 
 def largest_sum(
