@@ -90,14 +90,16 @@ def command():
     arguments = [sys.executable, "-m", "jfqi", "analyze", "--json"]
     seconds, printed = once(lambda: subprocess.run(arguments, check=True, capture_output=True).stdout)
     facts = json.loads(printed)
-    assert facts["closed"] and not facts["vacuous"]
-    table("`jfqi analyze` in a cold process (target: 10 s)", "seconds", "bound")(seconds, facts["bound"])
+    assert facts["closed"] and facts["rows"] <= 10_000 and not facts["sharp_vacuous"]
+    table("`jfqi analyze` in a cold process (target: 10 s)", "seconds", "sharp bound", "textbook bound")(
+        seconds, facts["sharp_bound"], facts["bound"]
+    )
 
 
 if __name__ == "__main__":
     replications()
     row = table(
-        "A whole analysis of ICU-Sepsis at gamma 0.99, compilation included (target: 60 s and 4 GB)",
+        "A whole analysis of ICU-Sepsis at gamma 0.99, compilation included (target: 10 s and 4 GB)",
         *("members", "seconds", "peak GB", "concentrability", "suboptimality"),
     )
     row(*in_fresh_process(sepsis, *((32, 10) if QUICK else (4096, 200))))

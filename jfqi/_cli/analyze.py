@@ -162,14 +162,14 @@ def _example_class(mdp: MDP) -> QStack:
 
 
 def _replicate(mdp: MDP, F: QStack, analysis: Analysis, seed: int) -> Replication | None:
-    """As many logs as a fixed amount of work allows, at sizes up to the log's own; None if that is too few."""
+    """As many logs as a fixed amount of work allows, at sizes around the log's own; None if that is too few."""
     iterations = analysis.fit.iterations
     work = (len(mdp.outcomes.pair) + F.size / 8) * (min(iterations, len(F)) + 50)
     repeats = min(int(_FIGURE_WORK / work / _FIGURE_SIZES), 256)
     if repeats < 16 or F.size > MAX_CLASS_ENTRIES:
         return None
     sizes = np.geomspace(
-        max(mdp.allowed.size, analysis.n / 1e6), max(analysis.n, 1e3 * mdp.allowed.size), _FIGURE_SIZES
+        max(mdp.allowed.size, analysis.n / 1e6), max(analysis.n, 1e5 * mdp.allowed.size), _FIGURE_SIZES
     )
     key = jax.random.key(seed)
     return replicate(key, mdp, F, sizes.round(), iterations=iterations, repeats=repeats, delta=float(analysis.delta))
