@@ -6,6 +6,7 @@ import jax
 import numpy as np
 
 from jfqi._base import ArrayLike, InputError, Int, checks, record
+from jfqi._base.errors import quoted
 from jfqi._base.precision import in_float64
 from jfqi._base.progress import progress
 from jfqi._base.records import describe
@@ -62,8 +63,8 @@ class Guarantee:
     def __repr__(self) -> str:
         if np.ndim(self.n):
             return describe(self, ("n", "loss", "failure", "delta"))
-        head = describe(self, ("loss", "failure", "n", "members")).removesuffix(")")
-        return f"{head}, step={self.step!r})"
+        head = describe(self, ("loss", "failure", "n")).removesuffix(")")
+        return f"{head}, members=[{quoted(self.members.tolist(), 6)}], step={self.step!r})"
 
 
 @in_float64

@@ -60,6 +60,9 @@ class Prover:
         """The cut with the least loss that is found among those that fail with a chance of at most δ."""
         level = self._thresholds.level(n, delta)
         best = self._thresholds.cut(level)
+        if best.last.all():
+            # Nothing is ruled out, so nothing can fail.
+            best = Cut(best.last, np.zeros(0), np.zeros(0), None)
         if self._fences is None:
             return best
         # A fence holds a step whose rate is its floor, and that step alone must not cost more than δ.
