@@ -148,6 +148,8 @@ def _sharp(run: Analysis) -> str:
 
 
 def _textbook(run: Analysis) -> str:
+    if run.refusals == (run.sharp_refusal,):
+        return "No textbook guarantee, for the same reason."
     if run.refusals:
         return f"No textbook guarantee: {'; '.join(run.refusals)}."
     claim = f"Textbook guarantee: the loss is at most {at_most(run.bound)}."
