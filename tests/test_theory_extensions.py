@@ -52,7 +52,7 @@ def test_the_analysis_of_a_policy(seed, gamma):
 
     targets = np.concatenate([F, 0 * F[:1]])
     distances = oracles.distances(F, targets, mdp, rho, policy)
-    before = np.append(len(F), path[:-1])
+    before = np.append([len(F)], path[:-1])
     assert_allclose(result.errors.approximation**2, distances[before].min(1))
     chosen = oracles.losses(F, targets, data, gamma, policy).argmin(1)
     assert result.worst_error**2 == pytest.approx(distances[np.arange(11), chosen].max())
