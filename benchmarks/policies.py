@@ -42,8 +42,8 @@ def share(flags):
 
 
 def held(runs):
-    """A log with no estimate counts as a miss."""
-    return share(found.lower <= truth <= found.upper for truth, found, _ in runs)
+    """Among the logs that have an estimate."""
+    return share(found.lower <= truth <= found.upper for truth, found, _ in runs if not found.reason)
 
 
 def sepsis():

@@ -199,7 +199,7 @@ def test_the_table_gives_its_floor_to_an_action_that_held_out_rows_lack():
     fit = jfqi.fqi(Table(), frame_log(TRAIN), 0.5, 50)
     test = frame_log([("b", "right", 1.0, "d", 0), ("d", "left", -1.0, "d", 1)])
     for data in test, jfqi.count(test):
-        np.testing.assert_allclose(jfqi.fqi(Table(), data, 0.5, 50, policy=fit).values(["b", "d"]), [0, -2])
+        np.testing.assert_allclose(jfqi.fqi(Table(-2), data, 0.5, 50, policy=fit).values(["b", "d"]), [0, -2])
     with pytest.raises(jfqi.InputError, match="has no state 'z'"):
         jfqi.fqi(Table(), frame_log([("b", "right", 1.0, "z", 0), ("z", "left", 0.0, "z", 1)]), 0.5, 50, policy=fit)
 

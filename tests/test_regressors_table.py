@@ -75,8 +75,19 @@ def test_evaluation_takes_every_form_of_policy():
 
 
 def test_held_out_rows_may_lack_what_the_policy_plays():
-    fit = run([0, 1], [0, 0], [0, -1], [1, 1], [False, True], policy=[0, 1, 0])
-    np.testing.assert_allclose(fit.values([0, 1]), [-9, -10])
+    columns = [0, 1, 1, 1], [0, 0, 2, 2], [0, -1, -4, -4], [1] * 4, [False, True, True, True]
+    np.testing.assert_allclose(run(*columns, policy=[0, 1, 0]).values([0, 1]), [-2.7, -3])
+    np.testing.assert_allclose(run(*columns, policy=[0, 1, 0], table=Table(floor=-10)).values([0, 1]), [-9, -10])
+
+
+def test_an_evaluated_policy_gets_the_usual_value_where_the_log_stops():
+    fit = run([0, 0], [0, 1], [1, 3], [1, 0], gamma=0.5, policy=[0, 0])
+    np.testing.assert_allclose(fit.values([0, 1]), [1 + 0.5 * 4, 4])
+
+
+def test_one_row_that_stays_put_in_a_noisy_log_is_no_trap():
+    fit = run([0, 0, 0], [0, 1, 1], [0, 0, 1], [0, 0, 0], [False, False, True], gamma=1, policy=[0])
+    assert fit.values([0])[0] == pytest.approx(1)
 
 
 @pytest.mark.parametrize("policy", [None, np.zeros(30_000, int)], ids=["greedy", "evaluated"])

@@ -54,6 +54,7 @@ LOG: dict[str, dict[str, Any]] = _SHARED | {
     "truncated": _column("flags that mark time limits"),
     "episode": _columns("the column that tells episodes apart"),
     "step": _columns("the step number or time, which orders an episode's rows"),
+    "propensity": _column("the chance with which each row's action was chosen; it is not needed"),
     "states_are": {"choices": ["labels", "features"], "help": "default: features, if several columns or continuous"},
     "episode_ends": {"choices": ["terminal", "cut"], "help": "what episode ends are, where no flag says"},
     "time_limit": {"type": int, "metavar": "STEPS", "help": "episodes of this length were cut; shorter ones ended"},

@@ -36,6 +36,7 @@ class LogOptions(TypedDict, total=False):
         truncated: Flags that are true where a time limit cut an episode.
         episode: One or more columns that together tell episodes apart.
         step: One or more that give the time, the coarsest first.
+        propensity: The chance with which each row's action was chosen.
         ignore: Columns that play no part, whatever they hold.
         episode_ends: What the ends of episodes are, where no flag says.
         time_limit: The number of steps at which episodes were cut; shorter ones ended.
@@ -54,6 +55,7 @@ class LogOptions(TypedDict, total=False):
     truncated: str | None
     episode: ColumnNames
     step: ColumnNames
+    propensity: str | None
     ignore: ColumnNames
     states_are: Literal["labels", "features"] | None
     episode_ends: Literal["terminal", "cut"] | None
@@ -117,6 +119,7 @@ def log_of(sheet: Sheet, options: LogOptions) -> Log:
         (visited.next_state if visited.features else np.maximum(visited.next_state, 0))[keep],
         ends.done[keep],
         None if ends.episode is None else ends.episode[keep],
+        propensity=_propensities(sheet, parts, moves.action[keep]),
         allowed=None if visited.features else np.ones(require_table_fits((len(visited.names), len(actions))), bool),
         labels=Labels(visited.names, actions, visited.features),
         summary=_summarise(sheet, parts, moves, visited, ends, action, reward, len(actions)),
@@ -145,7 +148,7 @@ def _named_columns(options: LogOptions) -> dict[str, ColumnNames]:
 
 def _find_parts(sheet: Sheet, parts: Parts) -> Parts:
     parts = parts.finding("action", needed=True).finding("reward", needed=True).finding_states()
-    for part in ("episode", "first", "done", "truncated", "last"):
+    for part in ("episode", "first", "done", "truncated", "last", "propensity"):
         parts = parts.finding(part)
     if parts["next_state"]:
         # Transitions need an order only within episodes, and with flags of their own no date is worth refusing.
@@ -174,6 +177,18 @@ def _actions(sheet: Sheet, parts: Parts, exact: bool, given: Iterable[Any] | Non
             "values. FQI needs a finite set of actions: round them to a few levels."
         )
     return coded
+
+
+def _propensities(sheet: Sheet, parts: Parts, rows: MoveIds) -> RowNumbers | None:
+    if not parts["propensity"]:
+        return None
+    (name,) = parts["propensity"]
+    chance = sheet.numbers(name)
+    mend = (
+        f"it must be the chance of the row's action, above 0 and at most 1. If not, say {parts.adding('ignore', name)}"
+    )
+    sheet.require(~sheet.mask(rows) | ((chance > 0) & (chance <= 1)), name, mend)
+    return chance[rows]
 
 
 def _summarise(

@@ -38,6 +38,10 @@ USUAL = {
         "last": ["last islast episodeend episodeends episodeterminals", "done dones isdone"],
         "episode": ["episode episodes episodeid epsid ep episodeindex trajectory trajectoryid traj trajid"],
         "step": ["step steps stepid stepindex timestep transitionnumber", "t", "time timestamp datetime date"],
+        "propensity": [
+            "propensity propensities propensityscore pscore",
+            "actionprob actionprobability behaviourprob behaviorprob behaviourprobability behaviorprobability",
+        ],
         "probability": ["probability probabilities prob transitionprobability", "p pr"],
     }.items()
 }

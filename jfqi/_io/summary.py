@@ -73,8 +73,7 @@ class Summary:
             "untried pairs": self.states and f"{self.untried_pairs:,}",
             "assumed terminal": self.assumed_terminal
             and f"{self.assumed_terminal:,} state(s) never acted in count as endings, as there is no done column",
-            "dead ends": self.dead_ends
-            and f"{self.dead_ends:,} state(s) reached without an ending but never acted in get the lowest value",
+            "dead ends": self.dead_ends and f"{self.dead_ends:,} state(s) reached without an ending but never acted in",
         }
         return [(heading, str(text)) for heading, text in lines.items() if text]
 

@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING, Self, TypeAlias
 
 import numpy as np
 
-from jfqi._base import Bool, Float, Int
+from jfqi._base import Bool, Float, Int, checks
+from jfqi._base.errors import option
 from jfqi._model.counts import check_rows, sort_cells, table_shape
 from jfqi._model.data import Dataset
 from jfqi._model.mdp import require_table_fits
@@ -77,6 +78,14 @@ class Cells:
         """Where each state's pairs start."""
         return np.searchsorted(self.state, np.arange(self.shape[0] + 1)).astype(np.int32)
 
+    @functools.cached_property
+    def extremes(self) -> Float[np.ndarray, "2 K"]:
+        """The least and the greatest reward of each cell."""
+        ends = np.stack([self.usual, self.usual])
+        np.minimum.at(ends[0], self.cell, self.reward)
+        np.maximum.at(ends[1], self.cell, self.reward)
+        return ends
+
     def by_pair(self, values: Float[np.ndarray, " K"]) -> ByPair:
         return np.add.reduceat(values, self.edges[:-1])
 
@@ -112,10 +121,24 @@ def _weights(log: Dataset, pair: Int[np.ndarray, " n"]) -> Float[np.ndarray, " n
     """A row counts for 1 / propensity, which undoes whatever else than the state the behaviour went by."""
     if log.propensity is None:
         return None
+    _require_calibrated(log, 1 / np.asarray(log.propensity))
     least = np.ones(pair.max() + 1)
     np.minimum.at(least, pair, log.propensity)
     weight = least[pair] / log.propensity
     return None if (weight == 1).all() else weight
+
+
+def _require_calibrated(log: Dataset, inverse: Float[np.ndarray, " n"]) -> None:
+    """An action's rows, each counted 1 / propensity times, stand for the rows at which it could have been chosen."""
+    total = np.bincount(log.action, inverse)
+    checks.require(
+        total <= 1.25 * len(log) + 6 * np.sqrt(np.bincount(log.action, inverse**2)),
+        lambda action: (
+            f"The propensities of action {log.labels.actions[action]} imply {total[action]:,.0f} rows, but the log has "
+            f"{len(log):,}. Each must be the chance of its own row's action. If they are something else, leave them "
+            f"out, or read the log with {option('ignore', placeholder='NAME')}."
+        ),
+    )
 
 
 @dataclasses.dataclass(frozen=True)

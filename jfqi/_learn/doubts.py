@@ -10,6 +10,8 @@ from jfqi._learn.counted import ByPair, ByState, Counted
 from jfqi._learn.noise import Targets
 from jfqi._learn.posterior import Posterior
 
+_FEW_ROWS = 30
+
 
 @dataclasses.dataclass(frozen=True)
 class Doubts:
@@ -23,13 +25,15 @@ class Doubts:
         return Targets.of(self.model, self.values)
 
     @functools.cached_property
-    def _cell_targets(self) -> Float[np.ndarray, " K"]:
-        return self.model.cell_reward + self.model.gamma * np.append(self.values, 0)[self.model.cells.target]
+    def _extremes(self) -> Float[np.ndarray, "2 K"]:
+        """The least and the greatest target of each cell."""
+        cells = self.model.cells
+        return cells.extremes + self.model.gamma * np.append(self.values, 0)[cells.target][None]
 
     @functools.cached_property
     def reach(self) -> float:
         """The range of the targets, and of what a policy earns that is stuck on the usual reward."""
-        ends = [self._cell_targets.min(), self._cell_targets.max()]
+        ends = [self._extremes.min(), self._extremes.max()]
         if self.model.gamma < 1:
             ends.append(np.median(self.model.cell_reward) / (1 - self.model.gamma))
         return float(np.ptp(ends))
@@ -38,7 +42,8 @@ class Doubts:
         """A variance. A pair's few rows may agree by luck, and may lack the greatest surprise that any pair had."""
         model = self.model
         hidden = np.maximum(self.targets.error - model.spread(self.values) / model.number, 0)
-        surprise = np.abs(self._cell_targets - self.targets.mean[model.cells.pair]).max()
+        hidden *= _FEW_ROWS / (_FEW_ROWS + model.number)
+        surprise = np.abs(self._extremes - self.targets.mean[model.cells.pair][None]).max()
         return float(flow**2 @ hidden + (surprise * np.max(flow / (model.number + 1)) / 2) ** 2)
 
     def of_rare_outcomes(self, flow: ByPair) -> float:

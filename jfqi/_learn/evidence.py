@@ -12,9 +12,7 @@ from jfqi._learn.counted import ByPair, ByState, Cells, Counted
 from jfqi._learn.doubts import Doubts
 from jfqi._learn.units import Units
 from jfqi._model.data import Dataset, require_log
-
-# A loop with no way out is believed once it has this many rows.
-_LEAST_LOOP_ROWS = 5
+from jfqi.regressors._table import LEAST_LOOP_ROWS
 
 
 class Valuation(NamedTuple):
@@ -91,7 +89,7 @@ class Evidence:
         if doubting and model.varies.any():
             trap = chain.traps[state]
             rows = np.bincount(trap + 1, chain.shares * model.rows)[trap + 1]
-            is_accident = (trap >= 0) & (rows < _LEAST_LOOP_ROWS)
+            is_accident = (trap >= 0) & (rows < LEAST_LOOP_ROWS)
             if (shares * is_accident).any():
                 return self.course(shares * ~is_accident, False)
         visits = chain.occupancy(self.start)

@@ -21,6 +21,8 @@ from jfqi._model.policy import Policy, shares_on
 from jfqi._model.ranges import lowest_return
 from jfqi._planning.planning import evaluate, solve
 
+# A loop with no way out is believed once it has this many rows.
+LEAST_LOOP_ROWS = 5
 _LARGE = 2**18
 _LONGEST_CYCLE = 64
 
@@ -30,7 +32,10 @@ class Table(Learner):
     """The mean target of each pair of ids. It takes a log or its `count`, and contracts by γ.
 
     An untried action has the value -inf: it is never preferred and never enters a max. A state that is reached
-    but never acted in has the value `floor`, as has an untried action that an evaluated policy plays.
+    but never acted in has the value `floor`.
+
+    When a policy is evaluated and no `floor` is given, nothing has the lowest value. A state's logged actions stand in
+    for an untried one, and a state that is never acted in has the value that all the rows have together.
 
     With 262,144 or more distinct outcomes, a run without `keep` that has enough iterations to be sure of
     converging jumps ahead by policy iteration; `steps` and `residuals` then count from there.
@@ -77,18 +82,24 @@ class CountedModel:
 
     Attributes:
         guessed: The untried pairs whose value is needed. Each pays the floor, and ends.
-        shares: The policy that is evaluated, if any.
+        shares: The policy that is evaluated, if any, after the logged actions have stood in.
+        replaced: The pairs that they stand in for.
+        logged: Their shares in each state.
     """
 
     mdp: MDP
     guessed: PairMask
     shares: QTable | None
+    replaced: PairMask | None = None
+    logged: QTable | None = None
 
     @classmethod
     def of(cls, counts: Counts, gamma: ArrayLike, floor: ArrayLike | None, policy: Policy | None = None) -> Self:
         mdp = counts.as_mdp(gamma)
         tried = counts.visits > 0
         shares = None if policy is None else shares_on(mdp, policy)
+        if shares is not None and floor is None:
+            return cls._standing_in(mdp, counts, shares)
         guessed = ~tried.any(1, keepdims=True) & mdp.allowed if shares is None else ~tried & (shares > 0)
         if floor is None:
             floor = _lowest_values(mdp, guessed)[:, None]
@@ -98,6 +109,31 @@ class CountedModel:
             checks.require_finite("floor", floor)
         mean_reward = namespace(mdp, guessed, floor).where(guessed, floor, mdp.mean_reward)
         return cls(dataclasses.replace(mdp, mean_reward=mean_reward, allowed=tried | guessed), guessed, shares)
+
+    @classmethod
+    def _standing_in(cls, mdp: MDP, counts: Counts, shares: QTable) -> Self:
+        xp = namespace(mdp, shares)
+        visits = xp.where(_is_accident(counts), 0, counts.visits)
+        total = visits.sum(1, keepdims=True)
+        logged = visits / xp.maximum(total, 1)
+        lacking = (visits == 0) & (shares > 0)
+        replaced = lacking & (total > 0)
+        guessed = lacking & (total == 0)
+        shares = xp.where(replaced, 0, shares) + (shares * replaced).sum(1, keepdims=True) * logged
+        rho = counts.visits / counts.visits.sum()
+        leak = 1 - mdp.gamma + mdp.gamma * (rho * mdp.outcomes.expectation(mdp.outcomes.done)).sum()
+        usual = (rho * mdp.mean_reward).sum() / xp.where(leak > 0, leak, 1)
+        guess = xp.where(leak > 0, usual, _lowest_values(mdp, guessed & (leak == 0))[:, None])
+        mean_reward = xp.where(guessed, guess, mdp.mean_reward)
+        mdp = dataclasses.replace(mdp, mean_reward=mean_reward, allowed=(visits > 0) | guessed)
+        return cls(mdp, guessed, shares, replaced, logged)
+
+    def as_function(self, table: QTable) -> QFunction:
+        mdp = self.mdp
+        if self.replaced is None or self.logged is None:
+            return QFunction.of_table(table, mdp.allowed, mdp.labels)
+        table = namespace(table, self).where(self.replaced, (self.logged * table).sum(1, keepdims=True), table)
+        return QFunction.of_table(table, mdp.allowed | self.replaced, mdp.labels)
 
     @property
     def valid(self) -> Flag:
@@ -118,6 +154,14 @@ class CountedModel:
         tables = (mdp.mean_reward, mdp.allowed, mdp.start, self.shares)
         mean_reward, allowed, start, shares = jax.tree.map(lambda table: pad_rows(table, states, 0), tables)
         return Bellman.of(MDP(outcomes, mean_reward, allowed, start, mdp.gamma), shares=shares)
+
+
+def _is_accident(counts: Counts) -> PairMask:
+    """In a log with noise, the pairs whose few rows all stay put, where other pairs leave. Each would be a trap."""
+    outcomes = counts.outcomes
+    leaves = outcomes.expectation(outcomes.done | (outcomes.next_state != outcomes.pair // outcomes.shape[1])) > 0
+    is_noisy = ((outcomes.probability > 0) & (outcomes.probability < 1)).any()
+    return is_noisy & ~leaves & (counts.visits < LEAST_LOOP_ROWS) & leaves.any(1, keepdims=True)
 
 
 def _lowest_values(mdp: MDP, guessed: PairMask) -> Float[Array, " S"]:
@@ -230,5 +274,4 @@ class TableFitter(Fitter[QTable]):
         return iterate
 
     def finish(self, iterate: QTable) -> QFunction:
-        mdp = self.counted.mdp
-        return QFunction.of_table(iterate[: mdp.num_states], mdp.allowed, mdp.labels)
+        return self.counted.as_function(iterate[: self.counted.mdp.num_states])
