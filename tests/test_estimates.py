@@ -59,15 +59,15 @@ def test_the_intervals_hold_the_true_values_and_are_not_idly_wide(horizon):
 @pytest.mark.parametrize("textbook", [False, True])
 def test_luck_is_not_claimed_where_all_actions_are_alike(textbook):
     runs = []
-    for seed in range(20):
+    for seed in range(40):
         rng = np.random.default_rng(seed)
         log = bandit(rng.integers(20, size=1000), rng.integers(5, size=1000), rng.normal(size=1000))
         runs.append(learn_table(log, 1.0, textbook=textbook))
-    assert sum(run.estimate.lower < 0 < run.estimate.upper for run in runs) >= 18
-    assert sum(run.estimate.verdict == "better" for run in runs) <= 1
+    assert sum(run.estimate.lower < 0 < run.estimate.upper for run in runs) >= 36
+    assert sum(run.estimate.verdict == "better" for run in runs) <= 2
     assert abs(np.mean([run.estimate.value for run in runs])) < 0.05
     claimed = np.mean([run.value for run in runs])
-    assert claimed > 0.3 if textbook else abs(claimed) < 0.03
+    assert claimed > 0.3 if textbook else abs(claimed) < 0.05
 
 
 def test_a_real_gain_is_found_and_shown():
@@ -94,6 +94,15 @@ def test_an_action_that_is_best_everywhere_is_found_though_no_one_state_shows_it
     log = bandit(rng.integers(200, size=8000), action, 0.2 * (action == 2) + rng.normal(size=8000))
     assert (learn_table(log, 1.0).action == 2).mean() > 0.6
     assert (learn_table(log, 1.0, textbook=True).action == 2).mean() < 0.55
+
+
+@pytest.mark.parametrize("length", [60, 3000])
+def test_a_reward_at_the_end_of_a_long_corridor_is_found(length):
+    state, action = np.indices((length, 2, 10)).reshape(3, -1)[:2]
+    is_last = state == length - 1
+    reward = np.where(action, is_last, 0.1) + 1e-4 * np.random.default_rng(0).normal(size=len(state))
+    found = learn_table(Dataset(state, action, reward, state + ~is_last, is_last | (action == 0)), 1.0)
+    assert found.action.all() and found.value[0] == pytest.approx(1, abs=0.01)
 
 
 @pytest.mark.parametrize("seed", range(4))

@@ -96,6 +96,10 @@ class Cells:
         """Less their mean in each state, under weights that sum to 1 there."""
         return values - self.by_state(weights * values)[self.state]
 
+    def variance_of_centred(self, variances: ByPair, weights: ByPair) -> ByPair:
+        """That of `centred` values, which are independent and have these variances."""
+        return variances * (1 - 2 * weights) + self.by_state(weights**2 * variances)[self.state]
+
     def highest(self, values: ByPair) -> ByState:
         top = np.full(self.shape[0], -np.inf)
         np.maximum.at(top, self.state, values)

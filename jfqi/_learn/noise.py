@@ -10,6 +10,7 @@ from jfqi._learn.counted import ByPair, ByState, Counted, ratio
 # state's, and that with this many of the log's.
 _STATE_ROWS = 100
 _LOG_ROWS = 50
+_PLAIN_ERRORS = 4
 
 
 class Targets(NamedTuple):
@@ -47,3 +48,9 @@ class Targets(NamedTuple):
         size = np.sqrt((total / usual + _LOG_ROWS) / (model.state_rows + _LOG_ROWS))
         number = np.maximum(model.number, 1)
         return cls(mean, noise, noise / number, raw / number, size[cells.state])
+
+    def plainness(self, model: Counted) -> ByPair:
+        """The share of each pair's gap from its state's mean that is too far beyond chance for any prior to undo."""
+        gap = model.cells.centred(self.mean, model.behaviour)
+        chance = model.cells.variance_of_centred(self.error, model.behaviour)
+        return ratio(np.maximum(gap**2 - _PLAIN_ERRORS**2 * chance, 0), gap**2).clip(0, 1) * (model.rows > 0)

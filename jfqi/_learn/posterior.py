@@ -78,7 +78,7 @@ class Prior(NamedTuple):
         effect_variance = (effects @ effects + self.usual_diversity / 10) / (error @ information + 1)
         residual -= cells.centred(size * (effects - self.effects)[cells.action], pool)
 
-        chance = targets.raw_error * (1 - 2 * pool) + cells.by_state(pool**2 * targets.raw_error)[cells.state]
+        chance = cells.variance_of_centred(targets.raw_error, pool)
         excess = (size * weight) ** 2 * (residual**2 - chance)
         diversity = _diversity(model, excess, (size**2 * weight * (1 - pool)) ** 2, gap)
         return Prior(self.slope + step, slope_error, effects, effect_variance, *diversity)

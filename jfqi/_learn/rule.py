@@ -1,6 +1,5 @@
 """The policy that a counted model suggests: by the textbook, or allowing for its noise."""
 
-import contextlib
 from typing import NamedTuple
 
 import numpy as np
@@ -21,8 +20,9 @@ from jfqi.regressors._table import CountedModel
 _MOST_ROUNDS = 16
 _LAST_ROUNDS = 4
 _MOST_REPAIRS = 100
-# Rounds stop once the values move by this share of a usual gap between actions.
+# Rounds stop once the values move by this share of a usual gap between actions, and none by that of their range.
 _SETTLED = 0.02
+_LEAP = 0.25
 # An action whose rows are trusted less than this share of what is usual adds more doubt than gain.
 _LEAST_TRUST = 0.1
 _ROUGH = 1e-7
@@ -53,12 +53,18 @@ def textbook_plan(model: Counted, labels: Labels) -> Plan:
 
 def plan_for(model: Counted, textbook: bool = False) -> Plan:
     """Without noise there is nothing to allow for, so the textbook's answer stands then too, if it has one."""
-    if textbook or not model.varies.any():
-        with contextlib.suppress(InputError):
-            plan = textbook_plan(model, Labels())
-            if plan.status == Status.CONVERGED:
-                return plan
+    if (textbook or not model.varies.any()) and (plan := _sound_textbook_plan(model)):
+        return plan
     return shrunk_plan(model)
+
+
+def _sound_textbook_plan(model: Counted) -> Plan | None:
+    """At γ = 1 the textbook may have no answer."""
+    try:
+        plan = textbook_plan(model, Labels())
+    except InputError:
+        return None
+    return plan if plan.status == Status.CONVERGED else None
 
 
 def fallback(model: Counted, action: Actions) -> int:
@@ -71,6 +77,7 @@ class _Round(NamedTuple):
     action: Actions
     shares: ByPair
     values: ByState
+    total: float
     belief: Posterior
 
 
@@ -80,20 +87,11 @@ def shrunk_plan(model: Counted, fixed: Actions | None = None) -> Plan:
     The value that is claimed for a state is that of playing its action as far as that is trusted, and the logged ones
     otherwise. So it is always the value of some policy in the counted model, and cannot run away.
     """
-    values = Chain(model, model.behaviour, _ROUGH).values(model.reward)
-    prior = None
-    rounds: list[_Round] = []
-    for _ in range(_MOST_ROUNDS):
-        latest = _improve(model, values, prior, fixed)
-        rounds = [*rounds, latest][-_LAST_ROUNDS:]
-        change = np.average(np.abs(latest.values - values), weights=model.state_rows)
-        values = latest.values
-        prior = latest.belief.prior
-        if change <= _SETTLED * np.sqrt(prior.usual_diversity):
-            break
-    else:
-        # The prior moves with the values, so near ties can flip for ever.
-        latest = max(rounds, key=lambda each: each.values @ model.state_rows)
+    latest, is_rising = _iterate(model, model.behaviour, fixed)
+    if (is_rising or _is_lopsided(latest.belief)) and fixed is None and (plain := _sound_textbook_plan(model)):
+        # Along a corridor, news of a far reward moves a few states in each round. The textbook's policy has it already.
+        second, _ = _iterate(model, model.cells.playing(plain.action).astype(np.float64), None)
+        latest = max(latest, second, key=lambda each: each.total)
     chain = Chain(model, latest.shares, _ROUGH)
     values = chain.values(model.reward, latest.values)
     action = latest.action
@@ -102,6 +100,31 @@ def shrunk_plan(model: Counted, fixed: Actions | None = None) -> Plan:
     is_unbounded = (chain.stopped[model.cells.state] & (chain.shares * model.reward != 0)).any()
     q = Posterior.of(model, values, latest.belief.prior).mean
     return Plan(action, q, values, Status.DIVERGED if is_unbounded else Status.CONVERGED)
+
+
+def _is_lopsided(belief: Posterior) -> bool:
+    """Whether a few states hold nearly all the noise, so that it drowns what values that fade with distance say."""
+    errors = belief.targets.raw_error[belief.targets.raw_error > 0]
+    return bool(len(errors) and np.median(errors) < errors.mean() / 1000)
+
+
+def _iterate(model: Counted, shares: ByPair, fixed: Actions | None) -> tuple[_Round, bool]:
+    """Rounds from the values of `shares`. Also tells whether the values were still rising when the rounds ran out."""
+    values = Chain(model, shares, _ROUGH).values(model.reward)
+    prior = None
+    rounds: list[_Round] = []
+    for _ in range(_MOST_ROUNDS):
+        latest = _improve(model, values, prior, fixed)
+        rounds = [*rounds, latest][-_LAST_ROUNDS:]
+        prior = latest.belief.prior
+        change = np.abs(latest.values - values)
+        values = latest.values
+        is_slight = np.average(change, weights=model.state_rows) <= _SETTLED * np.sqrt(prior.usual_diversity)
+        if is_slight and change.max() <= _LEAP * np.ptp(np.append(values, 0)):
+            return latest, False
+    # The prior moves with the values, so near ties can flip for ever.
+    totals = [each.total for each in rounds]
+    return rounds[np.argmax(totals)], bool((np.diff(totals) > 0).all())
 
 
 def _improve(model: Counted, values: ByState, prior: Prior | None, fixed: Actions | None) -> _Round:
@@ -117,11 +140,11 @@ def _improve(model: Counted, values: ByState, prior: Prior | None, fixed: Action
     is_eligible = (model.rows > 0) & (is_common | (is_promising & is_telling))
     action = _best(model, belief.merit, is_eligible) if fixed is None else fixed
     played = cells.playing(action)
-    own = belief.trust * played
+    own = np.maximum(belief.trust, belief.targets.plainness(model)) * played
     shares = own + (1 - cells.by_state(own))[cells.state] * model.behaviour
     bonus = cells.by_state(played * belief.merit - shares * model.backup(values)) * (fixed is None)
     values = Chain(model, shares, _ROUGH).values(model.reward + bonus[cells.state], values)
-    return _Round(action, shares, values, belief)
+    return _Round(action, shares, values, values @ model.state_rows, belief)
 
 
 def _best(model: Counted, merit: ByPair, eligible: Bool[np.ndarray, " P"]) -> Actions:
