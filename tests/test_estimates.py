@@ -6,6 +6,8 @@ import json
 import numpy as np
 import polars as pl
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 import jfqi
 from jfqi import Dataset, estimate
@@ -241,3 +243,19 @@ def test_an_estimate_is_plain_data():
     found = estimate(LOG, 0.9, BEST, delta=0.5)
     assert jfqi.Estimate(**json.loads(json.dumps(dataclasses.asdict(found)))) == found
     assert "estimate" in repr(found) and found.lower > estimate(LOG, 0.9, BEST).lower
+
+
+@settings(max_examples=60)
+@given(st.integers(0, 2**31), st.sampled_from([1, 5, 40, 100]), st.sampled_from([0, 0.9, 1]))
+def test_any_small_log_gets_a_tried_action_and_an_interval_or_a_reason(seed, rows, gamma):
+    rng = np.random.default_rng(seed)
+    states = rng.choice([1, 3, 200])
+    state = rng.integers(states, size=rows)
+    action = rng.integers(3, size=rows)
+    following = rng.choice([rng.integers(states, size=rows), (state + action) % states, np.roll(state, -1)])
+    reward = rng.choice([rng.normal(size=rows), -np.ones(rows), 1e9 + rng.random(rows)])
+    log = Dataset(state, action, reward, following, rng.random(rows) < rng.choice([0, 0.1, 1]))
+    learned = learn_table(log, gamma)
+    assert (learned.visits[state, learned.action[state]] > 0).all()
+    for found in learned.estimate, estimate(log, gamma, lambda states: 0 * states):
+        assert found.reason or -np.inf < found.lower <= found.value <= found.upper < np.inf

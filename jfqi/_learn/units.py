@@ -16,7 +16,7 @@ _MOST_BREAKS = 0.5
 
 @dataclasses.dataclass(frozen=True)
 class Units:
-    """Whole episodes, if the log has enough of them; otherwise blocks of neighbouring rows.
+    """Whole episodes, if the log has enough of them; otherwise blocks of rows.
 
     Attributes:
         unit: That of each row.
@@ -45,7 +45,8 @@ class Units:
             joined = np.diff(log.episode[order]) == 0
         follows = np.logical_and(log.next_state[order[:-1]] == log.state[order[1:]], ~log.done[order[:-1]])
         if not _are_runs(log, joined, follows):
-            return cls._blocks(order)
+            # The file may be sorted, and then its neighbouring rows would hold all that it knows of a state.
+            return cls._blocks(np.random.default_rng(0).permutation(len(log)) if log.episode is None else order)
         if log.episode is None:
             joined = follows
         first = np.flatnonzero(np.append(True, ~joined))
