@@ -164,7 +164,7 @@ def _without_traps(model: Counted, action: Actions, merit: ByPair, values: BySta
     cells = model.cells
     for _ in range(_MOST_REPAIRS):
         played = cells.playing(action)
-        traps = np.append(Chain(model, played.astype(np.float64)).traps[:-1], -1)
+        traps = np.append(Chain(model, played.astype(np.float64)).traps[:-1], np.int32(-1))
         trap = traps[cells.state]
         falls_short = np.bincount(trap + 1, played & ((model.reward < 0) | (values[cells.state] > 0)))[trap + 1] > 0
         leaves = cells.by_pair(model.moves.data * (traps[cells.target] != trap[cells.pair])) > 0
