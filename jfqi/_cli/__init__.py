@@ -1,6 +1,7 @@
 """The `jfqi` command: a thin shell over the library."""
 
 import argparse
+import gc
 import importlib
 import io
 import os
@@ -13,6 +14,7 @@ from jax.errors import JaxRuntimeError
 import jfqi
 from jfqi._base.errors import advice_as_flags
 from jfqi._cli import interrupts
+from jfqi._cli.cache import keep_compilations
 from jfqi._cli.output import printable
 
 # Each module has `add_arguments(parser)` and `run(arguments)`.
@@ -31,8 +33,11 @@ class _Parser(argparse.ArgumentParser):
 
 
 def launch() -> NoReturn:
-    """`main` as a process of its own, which an interrupt ends at once."""
+    """`main` as a process of its own, which keeps its compilations and which an interrupt ends at once."""
     with interrupts.ending_the_process():
+        keep_compilations()
+        # The collector need never look through the objects of JAX's modules again, not even on exit.
+        gc.freeze()
         status = main()
     sys.exit(status)
 
