@@ -172,7 +172,8 @@ def greedy_returns(
     first, place = distinct_rows(policies)
     values = np.full(len(first), np.nan)
     if len(first) > 256:
-        values[:] = in_padded_blocks(jax.vmap(lambda policy: score(evaluate(mdp, policy))), block, policies[first])
+        scores = jax.jit(jax.vmap(lambda policy: score(evaluate(mdp, policy))))
+        values[:] = in_padded_blocks(scores, block, policies[first])
     # A few policies do not repay a compilation. Outside vmap, one that has no value also raises with the reason.
     for left in np.flatnonzero(np.isnan(values)):
         values[left] = score(evaluate(mdp, policies[first[left]]))

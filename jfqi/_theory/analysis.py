@@ -2,6 +2,7 @@
 
 import math
 
+import jax
 import numpy as np
 
 from jfqi import bounds
@@ -22,7 +23,7 @@ from jfqi._model.mdp import MDP, require_mdp
 from jfqi._model.policy import PolicyLike, shares_if_any
 from jfqi._planning.dispatch import sparing_compilation
 from jfqi._planning.planning import fixed_point
-from jfqi._search.function_class import FunctionClass
+from jfqi._search.function_class import FunctionClass, Stack
 from jfqi._search.storage import as_class
 from jfqi._sharp.guarantee import Guarantee, guarantee
 from jfqi._sharp.steps import TooLarge, require_small
@@ -162,7 +163,11 @@ def _as_learner(F: ClassLike | Linear, mdp: MDP) -> FunctionClass | Linear:
         return F
     if isinstance(F, Learner | Regressor):
         raise InputError(f"F is a {type(F).__name__}, but the analysis needs a finite class or regressors.Linear.")
-    return as_class(F, mdp.shape, labels=mdp.labels)
+    members = as_class(F, mdp.shape, labels=mdp.labels)
+    if type(members) is not Stack or jax.default_backend() != "cpu":
+        return members
+    # XLA copies an array at every call unless it is aligned as XLA's own are.
+    return Stack(np.asarray(jax.device_put(members.members)))
 
 
 def _in_span(trial: Trial, linear: Linear, aim: QTable) -> Realizability:

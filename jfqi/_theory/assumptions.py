@@ -218,7 +218,7 @@ def _spread(mdp: MDP, F: FunctionClass, init: QTable, shares: QTable | None, dec
 
 
 def block_rows(mdp: MDP) -> int:
-    return power_of_two(2**22 / mdp.allowed.size, 1, 256)
+    return power_of_two(2**20 / mdp.allowed.size, 1, 256)
 
 
 def backups_of(mdp: MDP, tables: QStack, shares: QTable | None = None) -> QStack:
