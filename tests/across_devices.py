@@ -12,6 +12,7 @@ import numpy as np
 import jfqi
 from tests import oracles
 from tests.instances import random_mdp
+from tests.routes import route
 
 
 def main(devices, port=None, rank=None):
@@ -32,7 +33,8 @@ def main(devices, port=None, rank=None):
     expected = losses.argmin(1)
     equal = np.testing.assert_array_equal
 
-    equal(jfqi.empirical_update(sharded, sharded, data, 0.9, batch_size=8).index, expected)
+    with route("both"):
+        equal(jfqi.empirical_update(sharded, sharded, data, 0.9).index, expected)
     equal(jfqi.empirical_update(sharded, F[5], data, 0.9).index, expected[5])
     np.testing.assert_allclose(jfqi.empirical_loss(sharded, F[5], data, 0.9), losses[5])
     equal(jfqi.check_closure(sharded, mdp).nearest, oracles.distances(F, F, mdp).argmin(1))

@@ -15,11 +15,15 @@ def main():
     mdp = jfqi.problems.random_sparse(jax.random.key(0), 7, 3)
     data = jfqi.sample(jax.random.key(0), mdp, 500)
     F = np.random.default_rng(0).random((1000, 7, 3), np.float32)
-    for members in (F[:5], F, jfqi.GridClass(np.arange(2.0), np.arange(7) // 4, 3, num_groups=2)):
+    for members in (F[:5], jfqi.GridClass(np.arange(2.0), np.arange(7) // 4, 3, num_groups=2)):
         jfqi.empirical_update(members, members, data, 0.9)
         jfqi.empirical_loss(members, F[:2], data, 0.9)
         jfqi.check_closure(members, mdp)
         jfqi.fqi(members, data, 0.9, 5)
+    from tests.routes import route
+
+    with route("both"):
+        jfqi.empirical_update(F, F, data, 0.9)
     jfqi.definitions.fqi(F, data, 0.9, 3)
     jfqi.definitions.check_closure(F, mdp)
     try:

@@ -73,7 +73,8 @@ def test_the_way_to_the_norm_is_short(members, monkeypatch):
     square = Norm.square
 
     def spy(*arguments):
-        files = [Path(frame.filename) for frame in inspect.stack(0)]
+        # `Queue.fold` is a loop, like JAX's own.
+        files = [Path(frame.filename) for frame in inspect.stack(0) if not frame.filename.endswith("queues.py")]
         ways.append([file.name for file, _ in itertools.groupby(file for file in files if root in file.parents)])
         return square(*arguments)
 

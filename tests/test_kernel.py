@@ -1,5 +1,6 @@
 """Every index against the definition, evaluated row by row in float64."""
 
+import contextlib
 import dataclasses
 
 import chex
@@ -11,10 +12,11 @@ from hypothesis import strategies as st
 
 import jfqi
 from jfqi._base.precision import entry_point
-from jfqi._search import function_class, prepare, screen
+from jfqi._search import prepare, screen
 from jfqi._search.problem import Problem
 from tests import oracles
 from tests.instances import balanced_log, cyc, random_mdp, trap
+from tests.routes import ROUTES, route
 
 S, A, N = 11, 3, 301
 
@@ -59,17 +61,20 @@ def hard_case(kind, dtype):
 KINDS = ["random", "close", "orbit", "slow orbit", "duplicates", "unvisited", "scales", "clusters"]
 
 
-@pytest.mark.parametrize("batch_size", [None, 16], ids=["direct", "screened"])
-@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize(
+    ("name", "dtype"), [(name, np.float64) for name in ROUTES] + [("direct", np.float32), ("both", np.float32)]
+)
 @pytest.mark.parametrize("kind", KINDS)
-def test_map_and_closure_match_the_definition(kind, dtype, batch_size):
+def test_map_and_closure_match_the_definition(kind, name, dtype):
     mdp, rho, data, F = hard_case(kind, dtype)
     losses = oracles.losses(F, F, data, mdp.gamma)
-    update = jfqi.empirical_update(F, F, data, mdp.gamma, batch_size=batch_size)
+    with route(name):
+        update = jfqi.empirical_update(F, F, data, mdp.gamma)
     assert_exact(update.index, losses, F, visited(data, (S, A)))
     np.testing.assert_allclose(update.loss, losses.min(1), rtol=1e-8)
     distances = oracles.distances(F, F, mdp, rho)
-    closure = jfqi.check_closure(F, mdp, rho, batch_size=batch_size)
+    with route(name if name == "both" else "direct"):
+        closure = jfqi.check_closure(F, mdp, rho)
     assert_exact(closure.nearest, distances, F, rho > 0)
     np.testing.assert_allclose(closure.distance, distances.min(1), rtol=1e-6, atol=1e-24)
     assert closure.error == closure.distance[closure.worst] == closure.distance.max()
@@ -78,16 +83,18 @@ def test_map_and_closure_match_the_definition(kind, dtype, batch_size):
 class UnderTheCallersJit(chex.TestCase):
     @chex.variants(with_jit=True, without_jit=True)
     def test_float32_classes_stay_exact(self):
-        for kind in ("close", "orbit", "unvisited"):
-            mdp, rho, data, F = hard_case(kind, np.float32)
+        mdp, rho, data, F = hard_case("close", np.float32)
 
-            def both(F, mdp=mdp, rho=rho, data=data):
-                update = jfqi.empirical_update(F, F, data, mdp.gamma, batch_size=16)
-                return update.index, jfqi.check_closure(F, mdp, rho).nearest
+        @self.variant
+        def both(F):
+            with route("both"):
+                update = jfqi.empirical_update(F, F, data, mdp.gamma)
+            return update.index, jfqi.check_closure(F, mdp, rho).nearest
 
-            index, nearest = self.variant(both)(F)
-            assert_exact(index, oracles.losses(F, F, data, mdp.gamma), F, visited(data, (S, A)))
-            assert_exact(nearest, oracles.distances(F, F, mdp, rho), F, rho > 0)
+        for members in (F, hard_case("slow orbit", np.float32)[3], F[np.arange(N) % 9]):
+            index, nearest = both(members)
+            assert_exact(index, oracles.losses(members, members, data, mdp.gamma), members, visited(data, (S, A)))
+            assert_exact(nearest, oracles.distances(members, members, mdp, rho), members, rho > 0)
 
     @chex.variants(with_jit=True, without_jit=True)
     def test_members_a_hundredth_apart_near_a_thousand(self):
@@ -96,31 +103,24 @@ class UnderTheCallersJit(chex.TestCase):
         assert self.variant(jfqi.empirical_update)(F, F[0], data, 0.9).index == 1
 
 
-@pytest.mark.parametrize("kind", KINDS)
-def test_the_bfloat16_screen_of_the_gpu_gives_the_same_answers(kind, monkeypatch):
-    tune = function_class.tune
-    monkeypatch.setattr(function_class, "tune", lambda *args: dataclasses.replace(tune(*args), tensor_cores=True))
-    mdp, _, data, F = hard_case(kind, np.float32)
-    index = jfqi.empirical_update(F, F, data, mdp.gamma, batch_size=16).index
-    assert_exact(index, oracles.losses(F, F, data, mdp.gamma), F, visited(data, (S, A)))
-
-
 @given(st.integers(0, 2**31), st.sampled_from([1e-100, 1e-6, 1.0, 1e120]), st.sampled_from([0.0, 0.5, 1.0]))
 def test_any_scale_and_discount_with_barred_actions(seed, scale, gamma):
     rng = np.random.default_rng(seed)
     data = jfqi.sample(jax.random.key(seed), random_mdp(seed, S, A, endings=True, barred=True), 60)
     data = dataclasses.replace(data, reward=data.reward * scale)
     F = scale * rng.normal(size=(N, S, A))
-    update = jfqi.empirical_update(np.where(data.allowed, F, np.inf), F[:20], data, gamma, batch_size=16)
+    with route("both"):
+        update = jfqi.empirical_update(np.where(data.allowed, F, np.inf), F[:20], data, gamma)
     np.testing.assert_array_equal(update.index, oracles.losses(F, F[:20], data, gamma).argmin(1))
 
 
-@pytest.mark.parametrize("batch_size", [None, 3, 10**9])
-def test_members_at_equal_distances_tie_to_the_lowest_index(batch_size):
+@pytest.mark.parametrize(("name", "batch_size"), [(None, None), (None, 3), (None, 10**9), ("both", None)])
+def test_members_at_equal_distances_tie_to_the_lowest_index(name, batch_size):
     corners = np.indices((2,) * 6).reshape(6, -1).T.reshape(-1, 3, 2).astype(np.float32)
     F = np.random.default_rng(0).permutation(corners)
     data = jfqi.Dataset([0, 0, 1, 1, 2, 2, 2, 2], [0, 1] * 4, [0.5, 0.5, 0, 0.5, 0, 1, 0, 1], [0, 1, 2, 0] * 2)
-    index = jfqi.empirical_update(F, F, data, 0.5, batch_size=batch_size).index
+    with route(name) if name else contextlib.nullcontext():
+        index = jfqi.empirical_update(F, F, data, 0.5, batch_size=batch_size).index
     np.testing.assert_array_equal(index, oracles.losses(F, F, data, 0.5).argmin(1))
 
 
@@ -208,28 +208,38 @@ def test_closed_means_every_pair_whatever_rho_weights(dtype):
     assert not jax.jit(lambda F: jfqi.check_closure(F, mdp).closed)(F[:-1])
 
 
+def test_a_policys_values_may_cancel_in_a_closed_class():
+    mdp = jfqi.MDP.from_outcomes([0, 0, 1, 1], [0, 1] * 2, [1] * 4, [1] * 4, [0, 0, 0.3, -0.1], [0, 0, 1, 1], gamma=0.9)
+    F = np.float32([[[0, 0], [0.3, -0.1]]])
+    assert jfqi.check_closure(F, mdp, policy=np.array([[0.25, 0.75]] * 2)).closed
+    assert not jfqi.check_closure(F, mdp, policy=np.array([[0.251, 0.749]] * 2)).closed
+
+
 def test_a_large_value_does_not_hide_a_gap_at_a_small_one():
     mdp = jfqi.MDP.from_outcomes([0, 1], [0, 0], [0, 0], [1, 1], [1e8, 1], [True, True], gamma=0.9)
     assert not jfqi.check_closure(np.float32([[[1e8], [1.5]]]), mdp).closed
     assert jfqi.check_closure(np.float32([[[1e8], [1.5]], [[1e8 + 8], [1]]]), mdp).closed
 
 
-@pytest.mark.parametrize("tensor_cores", [False, True])
-def test_the_screen_never_claims_more_than_the_true_score(tensor_cores):
+@pytest.mark.parametrize("name", ["screened", "tensor cores"])
+def test_the_screen_never_claims_more_than_the_true_score(name):
     mdp, _, _, F = hard_case("close", np.float64)
-    tuning = dataclasses.replace(function_class.tune(N, N, (S, A), 16), tensor_cores=tensor_cores)
+    sizes = ROUTES[name].screening
     values = oracles.values(F)
-    shift = values - values[1]
 
     @entry_point
     @jax.jit
     def bounds(problem):
-        members = prepare.prepare(F, problem, values[1], 0.01, tuning)
-        built = screen.build_screen(members, 0.01, np.linalg.norm(shift, axis=1).max(), tuning)
-        return members, screen.coarse_floors(built, shift, tuning)
+        origin = prepare.Origin.of(F, problem, values)
+        members = prepare.prepare(F, problem, origin, np.zeros((0, S * A)), 16)
+        shift = origin.shift(values)
+        built = screen.Screen.of(members, origin.radius, prepare.lengths(shift).max(), sizes)
+        return members, members.distinct.at(np.arange(len(built.rows))), shift, built.floor(built.scan(shift))
 
-    members, floors = bounds(dataclasses.replace(Problem.of(mdp, None), reverse=mdp.outcomes.reverse_transitions()))
-    scores = (members.bias[:, None] + members.slope[members.index] @ shift.T).reshape(-1, tuning.group, N).min(1)
+    members, slots, shift, floors = bounds(Problem.of(mdp, None).for_search(N))
+    scores = members.bias[slots, None] + members.slope[slots] @ shift.T
+    scores[N:] = np.inf
+    scores = scores.reshape(-1, sizes.group, N).min(1)
     # A group that was skipped holds no winner.
     assert np.where(floors < 1e9, floors <= scores, scores > scores.min(0)).all()
     # The zero function, far from the rest, must not blunt the bounds: few groups stay in doubt.

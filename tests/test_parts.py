@@ -13,6 +13,7 @@ import jfqi
 from jfqi._search import storage
 from tests import oracles
 from tests.instances import random_mdp
+from tests.routes import route
 
 
 def run_together(*argument_lists):
@@ -58,8 +59,9 @@ def test_a_class_on_disk_streams_to_the_same_answers(on_disk):
     F = rng.normal(size=(30, 7, 3))[rng.integers(30, size=131)].astype(np.float32)
     stored, losses = on_disk(F), oracles.losses(F, F, data, 0.9)
     assert storage.as_class(stored).part_size == 33
-    for batch_size in (None, 8):
-        index = jfqi.empirical_update(stored, stored, data, 0.9, batch_size=batch_size).index
+    for name in ("direct", "both"):
+        with route(name):
+            index = jfqi.empirical_update(stored, stored, data, 0.9).index
         np.testing.assert_array_equal(index, losses.argmin(1))
     np.testing.assert_allclose(jfqi.empirical_loss(stored, F[3], data, 0.9), losses[3])
     np.testing.assert_array_equal(jfqi.check_closure(stored, mdp).nearest, oracles.distances(F, F, mdp).argmin(1))

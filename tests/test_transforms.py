@@ -8,12 +8,18 @@ import pytest
 import jfqi
 from tests import oracles
 from tests.instances import random_mdp
+from tests.routes import route
 
 MDP = random_mdp(0, endings=True)
 F = np.random.default_rng(0).normal(size=(40, 6, 3)).astype(np.float32)
 KEYS = jax.random.split(jax.random.key(0), 3)
 LOGS = [jfqi.sample(key, MDP, 50) for key in KEYS]
-BOTH = pytest.mark.parametrize("batch_size", [None, 16], ids=["direct", "screened"])
+
+
+@pytest.fixture(params=["direct", "both"])
+def each_route(request):
+    with route(request.param):
+        yield
 
 
 def stack(trees):
@@ -24,18 +30,16 @@ def expected_map(F, data, gamma=0.9):
     return oracles.losses(F, F, data, gamma).argmin(1)
 
 
-@BOTH
-def test_vmap_of_jit_over_logs_classes_and_gamma(batch_size):
+def test_vmap_of_jit_over_logs_classes_and_gamma(each_route):
     classes, gammas = np.stack([F, 2 * F, F[::-1]]), np.float32([0, 0.5, 1])
-    update = jax.jit(lambda F, data, gamma: jfqi.empirical_update(F, F, data, gamma, batch_size=batch_size))
+    update = jax.jit(lambda F, data, gamma: jfqi.empirical_update(F, F, data, gamma))
     index = jax.vmap(update)(classes, stack(LOGS), gammas).index
     np.testing.assert_array_equal(index, list(map(expected_map, classes, LOGS, gammas)))
 
 
-@BOTH
-def test_vmap_over_models(batch_size):
+def test_vmap_over_models(each_route):
     models = [random_mdp(seed, endings=True) for seed in range(3)]
-    closure = jax.vmap(jax.jit(lambda mdp: jfqi.check_closure(F, mdp, batch_size=batch_size)))(stack(models))
+    closure = jax.vmap(jax.jit(lambda mdp: jfqi.check_closure(F, mdp)))(stack(models))
     np.testing.assert_array_equal(closure.nearest, [oracles.distances(F, F, m).argmin(1) for m in models])
     assert not closure.closed.any()
 
@@ -75,14 +79,13 @@ def test_scan_follows_the_path_of_fqi():
     np.testing.assert_array_equal(fits.path[0], path)
 
 
-@BOTH
-def test_bad_traced_input_gives_no_plausible_answer(batch_size):
+def test_bad_traced_input_gives_no_plausible_answer(each_route):
     data = LOGS[0]
 
     @jax.jit
     def run(F, target, state, reward, gamma):
         log = jfqi.Dataset(state, data.action, reward, data.next_state, data.done)
-        return jfqi.empirical_update(F, target, log, gamma, batch_size=batch_size), jfqi.fqi(F, log, gamma, 3)
+        return jfqi.empirical_update(F, target, log, gamma), jfqi.fqi(F, log, gamma, 3)
 
     def spoil(array, value):
         array = np.array(array)

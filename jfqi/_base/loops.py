@@ -78,6 +78,12 @@ def branch(condition: Flag, if_true: Callable[[], _T], if_false: Callable[[], _T
     return lax.cond(condition, if_true, if_false)
 
 
+def or_zeros(condition: Flag, function: Callable[[], _T]) -> _T:
+    """The function's result if the condition holds. Otherwise zeros, and it does not run."""
+    function = jax.jit(function)
+    return lax.cond(condition, function, lambda: jax.tree.map(jnp.zeros_like, jax.eval_shape(function)))
+
+
 def loop(unfinished: Callable[[_T], Flag], step: Callable[[_T], _T], state: _T) -> _T:
     """`lax.while_loop`, but from a concrete state it runs in Python, and compiles only the steps it takes."""
     if not is_concrete(state):

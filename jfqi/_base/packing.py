@@ -13,7 +13,7 @@ from jfqi._base.precision import is_concrete
 
 _T = TypeVar("_T")
 _ALWAYS_DENSE = 2**14
-_NEVER_DENSE = 2**25
+NEVER_DENSE = 2**25
 # Looking for equal rows pays only on many long rows. A policy's rows are then made dense, so they must be short.
 _LEAST_SHARED_ENTRIES = 2**17
 _LEAST_SHARED_LENGTH = 12
@@ -47,7 +47,7 @@ def pack(entries: Entries, use: Use) -> Operator:
     packable = is_concrete(row, column, weight) and use is not Use.ONCE
     # Scattering costs more than gathering.
     break_even = 40 if use is Use.BATCHES and not packable else use.value
-    if cells <= max(_ALWAYS_DENSE, min(break_even * len(weight), _NEVER_DENSE)):
+    if cells <= max(_ALWAYS_DENSE, min(break_even * len(weight), NEVER_DENSE)):
         dense = Dense(segment_sum(weight, row.astype(np.int32) * shape[1] + column, cells).reshape(shape))
         return resident(dense) if packable and cells > _ALWAYS_DENSE else dense
     if not packable:

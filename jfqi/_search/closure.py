@@ -12,7 +12,7 @@ from jfqi._base.loops import branch, loop, map_blocks, spoil, take
 from jfqi._base.precision import argmax, as_array, namespace
 from jfqi._base.types import QStack, QTable
 from jfqi._model.bellman import on_allowed
-from jfqi._search.problem import Nearest, Part, Problem
+from jfqi._search.problem import Nearest, Part, Problem, Targets
 from jfqi._search.tuning import Tuning
 
 if TYPE_CHECKING:
@@ -87,12 +87,14 @@ def stack_closure(F: "Stack", problem: Problem, batch_size: int | None) -> Closu
 @jax.jit
 def _within_rounding(problem: Problem, target: QTable, distance: Scalar) -> Bool[Array, ""]:
     """A test that every closed class passes, and that spares most others a look at each pair."""
-    return jnp.sqrt(distance) <= 2 * problem.allowance(problem.bellman.values(target), target.dtype).max()
+    return jnp.sqrt(distance) <= 2 * problem.allowance(problem.bellman.magnitudes(target), target.dtype).max()
 
 
 def _find_missing(F: "Stack", problem: Problem, likely: Int[Array, " N"], distance: Array, tuning: Tuning) -> Scalar:
     """A member whose backup no member matches on every pair, or -1. The `likely` matches are tried first."""
-    matched = as_array(F.sweep(_likely_matches, jnp.logical_or, problem, F, likely, tuning))
+    # Only a policy's state values are sums, whose terms can be larger than they are.
+    sizes = None if problem.bellman.shares is None else F.map_members(_magnitudes, problem, tuning).T
+    matched = as_array(F.sweep(_likely_matches, jnp.logical_or, problem, F, (likely, sizes), tuning))
 
     # The nearest member can fail on a pair of small values while another passes, so look through them all.
     def examine(inquiry: _Inquiry) -> _Inquiry:
@@ -106,18 +108,25 @@ def _find_missing(F: "Stack", problem: Problem, likely: Int[Array, " N"], distan
     return loop(lambda inquiry: (inquiry.doubts >= 0).any() & (inquiry.missing < 0), examine, first).missing
 
 
-def _matches(problem: Problem, tables: QStack, values: Array) -> Bool[Array, " _"]:
+def _magnitudes(members: QStack, problem: Problem, tuning: Tuning) -> Float[Array, "S N"]:
+    return map_blocks(problem.bellman.magnitudes, tuning.rows, members).T
+
+
+def _matches(problem: Problem, tables: QStack, values: Array, sizes: Array) -> Bool[Array, " _"]:
     gap = jnp.abs(on_allowed(tables, problem.bellman.allowed) - problem.bellman.backup(values))
-    return (gap <= problem.allowance(values, tables.dtype)).all((1, 2))
+    return (gap <= problem.allowance(sizes, tables.dtype)).all((1, 2))
 
 
-def _likely_matches(part: Part, problem: Problem, values: Array, likely: Array, tuning: Tuning) -> Array:
-    def on_block(values: Array, place: Array) -> Array:
-        return _matches(problem, take(part.members, jnp.clip(place, 0, len(part.members) - 1)), values)
+def _likely_matches(part: Part, problem: Problem, targets: Targets, notes: tuple, tuning: Tuning) -> Array:
+    def on_block(values: Array, sizes: Array, place: Array) -> Array:
+        return _matches(problem, take(part.members, jnp.clip(place, 0, len(part.members) - 1)), values, sizes)
 
-    return map_blocks(on_block, tuning.rows, values, likely - part.offset)
+    likely, sizes = notes
+    values = targets.values
+    return map_blocks(on_block, tuning.rows, values, values if sizes is None else sizes, likely - part.offset)
 
 
 def _any_matches(part: Part, problem: Problem, target: QTable, tuning: Tuning) -> Flag:
     values = problem.bellman.values(target[None])
-    return map_blocks(lambda block: _matches(problem, block, values), tuning.rows, part.members).any()
+    sizes = problem.bellman.magnitudes(target[None])
+    return map_blocks(lambda block: _matches(problem, block, values, sizes), tuning.rows, part.members).any()

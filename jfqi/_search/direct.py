@@ -12,17 +12,18 @@ from jfqi._base import EPS, Array, Float
 from jfqi._base.loops import map_blocks, spoil, take
 from jfqi._base.precision import argmin, first_true, widen
 from jfqi._base.types import QStack, QTable
-from jfqi._search.problem import Nearest, Norm, Problem, Variance
+from jfqi._search.problem import Nearest, Norm, Problem, Targets, Variance
 from jfqi._search.tuning import Tuning
 
 _T = TypeVar("_T")
 
 
-def search(members: QStack, problem: Problem, values: Float[Array, "M S"], tuning: Tuning) -> Nearest:
+def search(members: QStack, problem: Problem, targets: Targets, tuning: Tuning) -> Nearest:
     def settle(backup: QTable, variance: Array) -> Nearest:
         return least(members, problem.norm, backup, tuning.rows)._replace(variance=variance)
 
-    return for_each_target(settle, problem, values, tuning.rows // len(members))
+    found = for_each_target(settle, problem, targets, tuning.rows // len(members))
+    return found._replace(distance=spoil(jnp.isfinite(targets.values).all(1), found.distance))
 
 
 def losses(members: QStack, problem: Problem, targets: QStack, tuning: Tuning) -> Float[Array, "M N"]:
@@ -30,22 +31,22 @@ def losses(members: QStack, problem: Problem, targets: QStack, tuning: Tuning) -
         return distances(members, problem.norm, backup, tuning.rows) + variance
 
     values = problem.values(targets, tuning.rows)
-    found = for_each_target(of_target, problem, values, tuning.rows // len(members))
+    found = for_each_target(of_target, problem, Targets(values), tuning.rows // len(members))
     return spoil(jnp.isfinite(values).all(1) & jnp.isfinite(found).all(1), found)
 
 
-def for_each_target(use: Callable[[QTable, Array], _T], problem: Problem, values: Array, at_once: int) -> _T:
-    """Stacks `use(backup, variance)` over the state values `[M, S]`."""
+def for_each_target(use: Callable[[QTable, Array], _T], problem: Problem, targets: Targets, at_once: int) -> _T:
+    """Stacks `use(backup, variance)` over the targets."""
 
-    def of_target(v: Array) -> _T:
-        variance = Variance.around(problem, v)
-        return use(variance.centre_backup, variance.constant)
+    def of_target(values: Array, backup: Array | None) -> _T:
+        variance = Variance.around(problem, values)
+        return use(variance.centre_backup if backup is None else backup.reshape(len(values), -1), variance.constant)
 
-    if len(values) == 1:
-        return jax.tree.map(lambda result: result[None], of_target(values[0]))
-    if len(values) <= at_once:
-        return jax.vmap(of_target)(values)
-    return lax.map(of_target, values, batch_size=at_once if at_once > 1 else None)
+    if len(targets.values) == 1:
+        return jax.tree.map(lambda result: result[None], of_target(*jax.tree.map(lambda rows: rows[0], (*targets,))))
+    if len(targets.values) <= at_once:
+        return jax.vmap(of_target)(*targets)
+    return lax.map(lambda target: of_target(*target), (*targets,), batch_size=at_once if at_once > 1 else None)
 
 
 def distances(members: QStack, norm: Norm, table: QTable, rows: int) -> Float[Array, " N"]:

@@ -5,6 +5,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from functools import partial
+from operator import itemgetter
 from typing import Any, ClassVar, NamedTuple, TypeVar
 
 import jax
@@ -14,13 +15,12 @@ from jax.sharding import Mesh
 
 from jfqi._base import Array, ArrayLike, Flag, Float, InputError, Int, Scalar, checks, record
 from jfqi._base.loops import map_blocks, power_of_two, spoil, take
-from jfqi._base.packing import Use
 from jfqi._base.precision import argmin, as_array, dot, is_concrete
 from jfqi._base.types import PairMask, QStack, QTable
 from jfqi._model.bellman import on_allowed
 from jfqi._search import direct, screened
 from jfqi._search.closure import Closure, stack_closure
-from jfqi._search.problem import Nearest, Norm, Part, Problem, nearer
+from jfqi._search.problem import Nearest, Norm, Part, Problem, Targets, nearer
 from jfqi._search.tuning import Tuning, tune
 
 _T = TypeVar("_T")
@@ -125,12 +125,12 @@ def _update_by_nearest(F: FunctionClass, problem: Problem, targets: QStack) -> U
 
     at_once = power_of_two(2**20 / (problem.norm.rho.size + len(problem.outcomes.pair)))
     values = problem.values(targets, at_once)
-    update = direct.for_each_target(fit, problem, values, at_once)
+    update = direct.for_each_target(fit, problem, Targets(values), at_once)
     return spoil(F.valid & jnp.isfinite(values).all(1) & jnp.isfinite(update.loss), update)
 
 
-# (part, problem, the targets' state values, a note for each target, tuning) to a pytree with a leading M.
-Visit = Callable[[Part, Problem, Array, Any, Tuning], _T]
+# (part, problem, targets, a note for each target, tuning) to a pytree with a leading M.
+Visit = Callable[[Part, Problem, Targets, Any, Tuning], _T]
 
 
 @record
@@ -181,8 +181,8 @@ class Stack(FunctionClass):
     def search(self, problem: Problem, targets: "Stack", batch_size: int | None) -> Nearest:
         """The one operation behind the updates and the closure check."""
         tuning = self.tuning(targets, batch_size)
-        if tuning.screened:
-            problem = dataclasses.replace(problem, reverse=problem.outcomes.reverse_transitions(Use.BATCHES))
+        if not tuning.direct:
+            problem = problem.for_search(self.part_size)
         return self.sweep(_search, nearer, problem, targets, None, tuning)
 
     def tuning(self, targets: "Stack", batch_size: int | None = None) -> Tuning:
@@ -196,11 +196,18 @@ class Stack(FunctionClass):
             raise InputError("f_prev is sharded, so F must be sharded over the same mesh.")
         answers = []
         for start, block in targets.blocks():
-            own_notes = None if notes is None else notes[start : start + len(block)]
-            # Passing one NumPy array twice would copy it twice.
-            tables = None if block is self.members else block
-            answers.append(self.reduce(_Visitor(visit), combine, problem, tables, own_notes, tuning))
+            own_notes = jax.tree.map(itemgetter(slice(start, start + len(block))), notes)
+            answers.append(self.show(visit, combine, problem, block, own_notes, tuning))
         return answers[0] if len(answers) == 1 else jax.tree.map(lambda *columns: np.concatenate(columns), *answers)
+
+    def show(
+        self, visit: Visit[_T], combine: Callable, problem: Problem, tables: QStack, notes: Any, tuning: Tuning
+    ) -> _T:
+        """`sweep`, for one block of targets."""
+        if self.part_size < len(self):
+            return self.reduce(visit, combine, problem, visit_part(_shared, problem, tables, tuning), notes, tuning)
+        # Passing one NumPy array twice would copy it twice.
+        return self.reduce(_Visitor(visit), combine, problem, None if tables is self.members else tables, notes, tuning)
 
     def reduce(self, visit: Callable[..., _T], combine: Callable[[_T, _T], _T], *shared: object) -> _T:
         """Combines `visit(part, *shared)` over the parts. `visit` is compiled, so it must be hashable."""
@@ -248,14 +255,17 @@ class _Visitor:
             values = map_blocks(problem.bellman.values, tuning.rows, part.members)
         else:
             values = problem.values(tables, tuning.rows)
-        return self.visit(part, problem, values, notes, tuning)
+        return self.visit(part, problem, Targets(values), notes, tuning)
 
 
-def _search(part: Part, problem: Problem, values: Array, _: None, tuning: Tuning) -> Nearest:
-    search = screened.search if tuning.screened else direct.search
-    found = search(part.members, problem, values, tuning)
-    distance = spoil(jnp.isfinite(values).all(1), found.distance)
-    return Nearest(found.member + part.offset, distance, found.variance)
+def _shared(problem: Problem, tables: QStack, tuning: Tuning) -> Targets:
+    return problem.shared_targets(tables, tuning.rows)
+
+
+def _search(part: Part, problem: Problem, targets: Targets, _: None, tuning: Tuning) -> Nearest:
+    search = direct.search if tuning.direct else screened.search
+    found = search(part.members, problem, targets, tuning)
+    return found._replace(member=found.member + part.offset)
 
 
 def _least(part: Part, norm: Norm, table: QTable, tuning: Tuning) -> Nearest:

@@ -1,5 +1,6 @@
 """What a search is about: a backup, true or counted, and the norm in which distances are measured."""
 
+import dataclasses
 from typing import NamedTuple
 
 import chex
@@ -10,12 +11,13 @@ from jfqi._base import EPS, Array, ArrayLike, Float, Int, Scalar, record, static
 from jfqi._base.loops import map_blocks, row_major, segment_sum, spoil, take
 from jfqi._base.operators import Operator
 from jfqi._base.packing import Use
-from jfqi._base.precision import as_array, dot, namespace, rounding_of, widen
+from jfqi._base.precision import as_array, dot, is_concrete, namespace, rounding_of, widen
 from jfqi._base.types import PairMask, QStack, QTable, QTables, Values
 from jfqi._model.bellman import Bellman, all_finite
 from jfqi._model.mdp import MDP, as_rho
 from jfqi._model.outcomes import Outcomes
 from jfqi._model.policy import PolicyLike, shares_if_any
+from jfqi._search.ragged import packed_for
 
 
 @record
@@ -63,8 +65,26 @@ class Part(NamedTuple):
     offset: Scalar
 
 
+class Targets(NamedTuple):
+    """The targets of a search: their state values, and for a class in parts their backups.
+
+    A GPU adds in no fixed order, so parts that each made a backup would see different ones, and twins would not tie.
+    """
+
+    values: Float[Array, "M S"]
+    backups: Float[Array, "M pairs"] | None = None
+
+    def backup_columns(self, bellman: Bellman, ids: Int[Array, " B"]) -> Float[Array, "pairs B"]:
+        if self.backups is None:
+            return bellman.backup_columns(take(self.values, ids).T)
+        return take(self.backups, ids).T
+
+
 class Nearest(NamedTuple):
-    """For each target: the nearest member, its distance (NaN on bad input), and the variance of the targets."""
+    """For each target: the nearest member, its distance (NaN on bad input), and the variance of the targets.
+
+    Where only their sum, the loss, is wanted, `distance` may hold all of it.
+    """
 
     member: Int[Array, "*M"]
     distance: Float[Array, "*M"]
@@ -117,6 +137,15 @@ class Problem:
         reward_size = outcomes.cached("reward size", lambda: outcomes.expectation(namespace(mdp).abs(outcomes.reward)))
         return cls(bellman, norm, outcomes, None, reward_size, None, rounding_of(mdp))
 
+    def for_search(self, members: int) -> "Problem":
+        """With Pᵀ added, and with a traced P packed if so many members repay it."""
+        outcomes = self.outcomes
+        packed = None if is_concrete(outcomes) else packed_for(members, outcomes.entries(), self.bellman.transitions)
+        if packed is None:
+            return dataclasses.replace(self, reverse=outcomes.reverse_transitions(Use.BATCHES))
+        bellman = dataclasses.replace(self.bellman, transitions=packed)
+        return dataclasses.replace(self, bellman=bellman, reverse=packed.transpose())
+
     def values(self, targets: QStack, rows: int) -> Float[Array, "M S"]:
         """The state values of the targets, `rows` at a time; NaN for a target that is not finite."""
 
@@ -124,6 +153,11 @@ class Problem:
             return spoil(all_finite(block, self.bellman.allowed), self.bellman.values(block))
 
         return map_blocks(on_block, rows, targets)
+
+    def shared_targets(self, targets: QStack, rows: int) -> Targets:
+        """The targets as every part of a class is to see them."""
+        values = self.values(targets, rows)
+        return Targets(values, map_blocks(lambda block: self.bellman.backup_columns(block.T).T, rows, values))
 
     def allowance(self, values: Values, dtype: np.dtype) -> QTables:
         """How far a member may be from the backup of `values`, pair by pair, and still equal it.

@@ -1,62 +1,112 @@
-"""The search for many targets: prepare the class once, then screen and settle one block of targets at a time."""
+"""The search for many targets: the sieve and the screen rule members out, and float64 settles the rest."""
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jfqi._base import Array, Float
-from jfqi._base.loops import map_blocks, overwrite, take, window
+from jfqi._base import Array, Flag
+from jfqi._base.loops import map_blocks, take
 from jfqi._base.precision import dot
 from jfqi._base.types import QStack
-from jfqi._search.prepare import centre_of, compact, distinct, fingerprint_weights, prepare, spread_sample
-from jfqi._search.problem import Nearest, Problem, Variance
-from jfqi._search.screen import build_screen, coarse_floors, difficulty
-from jfqi._search.settle import settle
+from jfqi._search.prepare import Origin, lengths, prepare
+from jfqi._search.problem import Nearest, Problem, Targets, Variance
+from jfqi._search.queues import Queue, distinct, fingerprint_weights, put, up_to
+from jfqi._search.screen import screen
+from jfqi._search.settle import NOBODY, Contest, Winners
+from jfqi._search.sieve import Sketch, sieve
+from jfqi._search.sketch import Axes
+from jfqi._search.tree import leaves
 from jfqi._search.tuning import Tuning
 
+# A loss is read off its score unless it is less than this share of the terms that cancel in it.
+_CANCELLATION = 2.0**-12
 
-def search(F: QStack, problem: Problem, values: Float[Array, "M S"], tuning: Tuning) -> Nearest:
-    M, S = values.shape
-    block = tuning.targets
-    finite = jnp.isfinite(values).all(1)
-    centre, radius = centre_of(jnp.nan_to_num(spread_sample(values), posinf=0, neginf=0))
-    members = prepare(F, problem, centre, radius, tuning)
-    variance = Variance.around(problem, centre)
 
-    def shifted(values: Array, finite: Array) -> Array:
-        return jnp.where(finite[:, None], values - centre[None], 0)
+def search(F: QStack, problem: Problem, targets: Targets, tuning: Tuning) -> Nearest:
+    contest, sketch, key = _set_up(F, problem, targets, tuning)
+    # Targets with equal state values are searched once.
+    order, fresh = distinct(key, targets.values, np.ones((), bool), tuning.rows)
+    wanted = fresh & take(jnp.isfinite(contest.size), order) & contest.members.finite
 
-    reach = map_blocks(lambda *part: jnp.square(shifted(*part)).sum(1), 8 * block, values, finite).max() ** 0.5
-    screen = build_screen(members, radius, reach, tuning)
+    def unsettled(found: Winners, attend: Flag) -> Queue:
+        return Queue.of(attend & wanted & (take(found, order) == NOBODY), order)
 
-    def sort_key(*part: Array) -> Array:
-        shift = shifted(*part)
-        return difficulty(screen, shift, tuning) + 2.0**-16 * screen.swing * dot(shift, fingerprint_weights(S))
+    def attempt(number: Array, found: Winners) -> Winners:
+        """The first attempt gives each target to the sieve or the screen; the second takes whatever they left."""
+        is_last = number == (tuning.screening is not None)
+        if sketch is None:
+            found = contest.settle(contest.members.distinct, unsettled(found, is_last), found)
+        else:
+            found = sieve(contest, sketch, unsettled(found, is_last | sketch.fit), is_last, found)
+        if tuning.screening is None:
+            return found
+        queue = unsettled(found, ~is_last)
+        return lax.cond(queue.length > 0, lambda: screen(contest, queue, found), lambda: found)
 
-    # Targets with equal state values are searched once, and a block's targets can skip the same tiles.
-    order, fresh = distinct(map_blocks(sort_key, block, values, finite), values, np.ones((), bool), tuning.rows)
-    queue = compact(fresh, order, -(-M // block) * block, fill=order[-1])
+    attempts = np.int32(1 + (tuning.screening is not None))
+    found = lax.fori_loop(np.int32(0), attempts, attempt, jnp.full(len(order), NOBODY))
+    twin = take(order, lax.cummax(jnp.where(fresh, up_to(len(order)), 0)))
+    twin = jnp.zeros_like(order).at[order].set(twin)
+    return jax.tree.map(lambda column: take(column, twin), _with_losses(contest, found))
 
-    def search_block(step: Array, found: Nearest) -> Nearest:
-        targets = window(queue, step * block, block)
-        block_values = jnp.where(take(finite, targets)[:, None], take(values, targets), centre[None])
-        floors = coarse_floors(screen, block_values - centre[None], tuning)
 
-        def settle_rows(start: Array) -> Nearest:
-            v = window(block_values, start, tuning.rows)
-            backups = problem.bellman.backup_columns(v.T)
-            own_floors = window(floors, start, tuning.rows, 1)
-            best = settle(F, problem.norm, members, own_floors, v - centre[None], backups, tuning)
-            noisy = problem.noise is not None
-            return best._replace(variance=variance.at(problem.norm, v, backups) if noisy else jnp.zeros(len(v)))
+def _set_up(F: QStack, problem: Problem, targets: Targets, tuning: Tuning) -> tuple[Contest, Sketch | None, Array]:
+    """Reads the members and the targets once. The targets' keys put them in the order of the tree, twins together."""
+    values = targets.values
+    sizes = tuning.sieving
+    origin = Origin.of(F, problem, values)
+    axes = None if sizes is None else Axes.of(F, values, problem.norm, origin, sizes.rank)
+    members = prepare(F, problem, origin, (lambda rows: rows[:, :0]) if axes is None else axes.project, tuning.rows)
+    fingerprint = fingerprint_weights(values.shape[1])
 
-        settled = lax.map(settle_rows, np.arange(0, block, tuning.rows, dtype=np.int32))
-        return jax.tree.map(lambda whole, part: overwrite(whole, part.ravel(), step * block), found, settled)
+    def describe(block: Array) -> tuple[Array, Array]:
+        shift = origin.shift(block)
+        return dot(shift, fingerprint), lengths(shift)[:, None] if axes is None else axes.of_targets(shift)
 
-    usable = members.finite & jnp.isfinite(screen.reach + screen.unit)
-    blocks = jnp.where(usable, (fresh.sum(dtype=jnp.int32) + block - 1) // block, 0)
-    empty = Nearest(jnp.zeros_like(queue), jnp.full(len(queue), jnp.nan), jnp.zeros(len(queue)))
-    found = lax.fori_loop(np.int32(0), blocks, search_block, empty)
-    place = jnp.zeros(M, jnp.int32).at[order].set(jnp.cumsum(fresh, dtype=jnp.int32) - 1)
-    return jax.tree.map(lambda column: take(column, place), found)
+    mark, rows = map_blocks(describe, tuning.rows, values)
+    contest = Contest(F, problem, targets, origin, members, rows[:, -1], tuning)
+    if sizes is None or axes is None:
+        return contest, None, _fraction(mark)
+    leaf = leaves(rows[:, :-1], sizes.depth, axes.fit)
+    sketch = Sketch(axes.of_members(members, origin.rounding, tuning.rows), rows, leaf, axes.fit, axes.complete, sizes)
+    return contest, sketch, leaf + _fraction(mark)
+
+
+def _fraction(mark: Array) -> Array:
+    """The digits of a float, as a number in [0, 1) that does not depend on its scale. The last few are dropped."""
+    return ((lax.bitcast_convert_type(mark, jnp.int64) >> 16) & np.int64(2**36 - 1)) * 2.0**-36
+
+
+def _with_losses(contest: Contest, found: Winners) -> Nearest:
+    """Evaluates the definition for each winner, unless only its loss is wanted and its score gives that well."""
+    problem = contest.problem
+    origin = contest.origin
+    variance = Variance.around(problem, origin.values)
+    settled = found != NOBODY
+    result = Nearest(found, jnp.full(len(settled), jnp.nan), jnp.zeros(len(settled)))
+    if problem.noise is not None and contest.targets.backups is None:
+        # The loss of f₀ is a quadratic in v, and each member's exceeds it by the score.
+        constant = variance.constant + problem.norm.square(origin.residual)
+        linear = variance.linear - origin.to_slope.apply(origin.residual)
+
+        def read_off(block: Array, member: Array) -> Array:
+            shift = origin.shift(block)
+            even = constant + (shift * shift * variance.quadratic[None]).sum(1)
+            odd = (shift * (linear[None] + take(contest.members.slope, member))).sum(1)
+            loss = even + odd + take(contest.members.bias, member)
+            return jnp.where(loss > _CANCELLATION * even, loss, jnp.nan)
+
+        loss = map_blocks(read_off, contest.tuning.rows, contest.targets.values, jnp.where(settled, found, 0))
+        result = result._replace(distance=jnp.where(settled, loss, jnp.nan))
+
+    def measure(targets: Array, real: Array, result: Nearest) -> Nearest:
+        backups = contest.backups(targets)
+        distance = put(result.distance, targets, real, contest.distances(take(found, targets), backups))
+        if problem.noise is None:
+            return result._replace(distance=distance)
+        assert result.variance is not None
+        spread = variance.at(problem.norm, take(contest.targets.values, targets), backups)
+        return Nearest(found, distance, put(result.variance, targets, real, spread))
+
+    return Queue.of(settled & jnp.isnan(result.distance)).fold(contest.tuning.rows, measure, result)

@@ -1,101 +1,154 @@
-"""Branch and bound: opens the groups that the screen cannot rule out, and lets the definition decide.
+"""Scores in float64 name each target's winner. Where their errors leave a doubt, the definition decides.
 
-The winner's score is at most any other's upper bound, called the ceiling. So a group whose floor is above the
-ceiling, or a member whose float64 score is above it by more than its error, cannot win, nor even tie.
+The winner's score is at most any other's upper bound, called the ceiling. So a member whose floor, its score less its
+error, is above the ceiling cannot win, nor even tie.
 """
 
-from typing import NamedTuple
+from collections.abc import Callable
+from functools import partial
+from typing import NamedTuple, TypeAlias
 
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jfqi._base import Array, Bool, Flag, Float, Int, Scalar
-from jfqi._base.loops import take
-from jfqi._base.precision import first_true
+from jfqi._base import Array, Bool, Float, Int, Scalar, record
+from jfqi._base.loops import take, window
+from jfqi._base.precision import dot
 from jfqi._base.types import QStack
-from jfqi._search.prepare import Members
-from jfqi._search.problem import Nearest, Norm, nearer
-from jfqi._search.screen import fine_floors
+from jfqi._search.prepare import Members, Origin
+from jfqi._search.problem import Nearest, Problem, Targets, nearer
+from jfqi._search.queues import Queue, put
 from jfqi._search.tuning import Tuning
 
+NOBODY = np.int32(2**31 - 1)
+_PIECE = 2048
+# Up to this many near ties in a tile are simply evaluated.
+_CROWD = 8
+# Each target's member, or `NOBODY` so far.
+Winners: TypeAlias = Int[Array, " M"]
 
-class _Pass(NamedTuple):
-    """Groups are opened in order of (floor, number), so nothing needs to mark the opened ones.
 
-    Attributes:
-        floor: That of the next group to open.
-        after: The last opened group with that floor, or -1.
-        rounds: The groups opened so far for each target.
-        refined: Whether the floors were redone in float64.
-    """
+class Lead(NamedTuple):
+    """For each target: the member with the least floor so far, that floor, and the least of the others'."""
 
-    floors: Float[Array, "groups B"]
+    member: Int[Array, " B"]
     floor: Float[Array, " B"]
-    after: Int[Array, " B"]
-    ceiling: Float[Array, " B"]
-    best: Nearest
-    rounds: Scalar
-    refined: Flag
+    rival: Float[Array, " B"]
 
-    @property
-    def is_open(self) -> Flag:
-        return ((self.floor <= self.ceiling) & (self.floor < jnp.inf)).any()
+    @classmethod
+    def empty(cls, size: int) -> "Lead":
+        return cls(jnp.zeros(size, jnp.int32), jnp.full(size, jnp.inf), jnp.full(size, jnp.inf))
 
+    def against(self, member: Int[Array, "K _"], floors: Float[Array, "K B"]) -> "Lead":
+        """The lead once K more members have been seen. They may repeat each other."""
+        floor = floors.min(0)
+        best = jnp.where(floors == floor[None], member, NOBODY).min(0)
+        second = jnp.where(member == best[None], jnp.inf, floors).min(0)
+        rival = jnp.minimum(jnp.minimum(self.rival, second), jnp.maximum(self.floor, floor))
+        return Lead(jnp.where(floor < self.floor, best, self.member), jnp.minimum(self.floor, floor), rival)
 
-class _Trials(NamedTuple):
-    pending: Bool[Array, "B group"]
-    best: Nearest
+    @classmethod
+    def among(cls, candidates: Queue, floors: Callable[[Array], Array], tile: int, targets: int) -> "Lead":
+        """The lead once all candidates have been seen, `tile` at a time."""
 
+        def on_tile(member: Array, _: Array, lead: Lead) -> Lead:
+            return lead.against(member[:, None], floors(member))
 
-def settle(
-    F: QStack, norm: Norm, members: Members, floors: Array, shift: Float[Array, "B S"], backups: Array, tuning: Tuning
-) -> Nearest:
-    """The nearest member to each of the `backups` `[S·A, B]`, whose state values are V₀ + `shift`."""
-    size = jnp.sqrt((shift * shift).sum(1))
-    places = jnp.arange(tuning.group, dtype=jnp.int32)[None]
-    none_opened = jnp.full(len(size), -1, jnp.int32)
+        return candidates.fold(tile, on_tile, cls.empty(targets))
 
-    def open_group(state: _Pass) -> _Pass:
-        number = lax.broadcasted_iota(jnp.int32, floors.shape, 0)
-        level = state.floors == state.floor[None]
-        group = first_true(level & (number > state.after[None]), 0)
-        slots = jnp.minimum(group, len(floors) - 1)[:, None] * tuning.group + places
-        index = take(members.index, slots)
-        score = take(members.bias, slots) + (take(members.slope, index) * shift[:, None]).sum(2)
-        error = take(members.bias_error, slots) + take(members.slope_error, slots) * size[:, None]
-        ceiling = jnp.minimum(state.ceiling, (score + error).min(1))
-        best = _evaluate(F, norm, backups, index, score - error <= ceiling[:, None], state.best)
-        ahead = (state.floors > state.floor[None]) | (level & (number > group[None]))
-        floor = jnp.where(ahead, state.floors, jnp.inf).min(0)
-        after = jnp.where(floor == state.floor, group, -1)
-        return _Pass(state.floors, floor, after, ceiling, best, state.rounds + 1, state.refined)
-
-    def run_pass(last: _Pass) -> _Pass:
-        """The first pass soon gives up. A second one tightens the floors that are in doubt, and sees it through."""
-        refined = jnp.greater(last.rounds, 0)
-        doubtful = lax.cond(refined, lambda: (last.floors <= last.ceiling[None]).any(1), lambda: no_groups)
-        tighter = fine_floors(last.floors, doubtful, members, shift, tuning)
-        first = _Pass(tighter, tighter.min(0), none_opened, last.ceiling, last.best, np.int32(0), refined)
-        return lax.while_loop(lambda at: at.is_open & (at.refined | (at.rounds < tuning.patience)), open_group, first)
-
-    no_groups = jnp.zeros(len(floors), bool)
-    unbounded = jnp.full(len(size), jnp.inf)
-    nobody = Nearest(jnp.full(len(size), len(F), jnp.int32), unbounded)
-    start = _Pass(floors, -unbounded, none_opened, unbounded, nobody, np.int32(0), np.False_)
-    return lax.while_loop(lambda state: state.is_open, run_pass, start).best
+    def ceiling(self, error: Float[Array, " B"]) -> Float[Array, " B"]:
+        """An upper bound on the winner's score, given the bound on the leader's error."""
+        return self.floor + 2 * error
 
 
-def _evaluate(
-    F: QStack, norm: Norm, backups: Array, index: Int[Array, "B group"], pending: Array, best: Nearest
-) -> Nearest:
-    """Tries the `pending` ones of the members `index`, one for each target at a time."""
+@record
+class Contest:
+    """All that the stages of one search share. `size` is each target's |v|."""
 
-    def try_next(trials: _Trials) -> _Trials:
-        member = jnp.where(trials.pending, index, len(F)).min(1)
-        distance = norm.paired_distances(take(F.reshape(len(F), -1), jnp.minimum(member, len(F) - 1)), backups)
-        tried = Nearest(member, jnp.where(member < len(F), distance, jnp.inf))
-        return _Trials(trials.pending & (index != member[:, None]), nearer(trials.best, tried))
+    F: QStack
+    problem: Problem
+    targets: Targets
+    origin: Origin
+    members: Members
+    size: Float[Array, " M"]
+    tuning: Tuning
 
-    first = _Trials(pending & (index != best.member[:, None]), best)
-    return lax.while_loop(lambda trials: trials.pending.any(), try_next, first).best
+    def shift(self, targets: Int[Array, " B"]) -> Float[Array, "B S"]:
+        return self.origin.shift(take(self.targets.values, targets))
+
+    def backups(self, targets: Int[Array, " B"]) -> Float[Array, "pairs B"]:
+        return self.targets.backup_columns(self.problem.bellman, targets)
+
+    def distances(self, member: Int[Array, " B"], backups: Float[Array, "pairs B"]) -> Float[Array, " B"]:
+        """The definition, for a member against each backup."""
+        return self.problem.norm.paired_distances(take(self.F.reshape(len(self.F), -1), member), backups)
+
+    def floors(self, member: Int[Array, " K"], targets: Int[Array, " B"]) -> Float[Array, "K B"]:
+        members = self.members
+        S = len(self.origin.values)
+
+        def products(start: Scalar, states: int) -> Array:
+            values = _patch(self.targets.values, targets, start, states)
+            shift = values - window(self.origin.values, start, states)[None]
+            return dot(_patch(members.slope, member, start, states), shift, 1)
+
+        # Long rows go in pieces that stay in the cache.
+        pieces = (S - 1) // _PIECE if S > 4 * _PIECE else 0
+        total = products(np.int32(pieces * _PIECE), S - pieces * _PIECE)
+        if pieces:
+            total = lax.fori_loop(
+                np.int32(0), np.int32(pieces), lambda k, so_far: so_far + products(k * _PIECE, _PIECE), total
+            )
+        error = members.error(member[:, None], take(self.size, targets)[None])
+        return total + (take(members.bias, member)[:, None] - error)
+
+    def settle(self, candidates: Queue, targets: Queue, found: Winners) -> Winners:
+        """Adds the winners of these targets, which are known to be among the `candidates`."""
+
+        def on_block(block: Array, real: Array, found: Winners) -> Winners:
+            lead = Lead.among(candidates, partial(self.floors, targets=block), self.tuning.tile, len(block))
+            ceiling = lead.ceiling(self.members.error(lead.member, take(self.size, block)))
+
+            def on_doubts(places: Array, is_real: Array, found: Winners) -> Winners:
+                doubted = take(block, places)
+                return put(found, doubted, is_real, self._by_definition(candidates, doubted, take(ceiling, places)))
+
+            doubts = Queue.of(real & (lead.rival <= ceiling))
+            return doubts.fold(self.tuning.doubts, on_doubts, put(found, block, real, lead.member))
+
+        return targets.fold(self.tuning.block, on_block, found)
+
+    def _by_definition(self, candidates: Queue, targets: Array, ceiling: Float[Array, " B"]) -> Int[Array, " B"]:
+        backups = self.backups(targets)
+
+        def try_next(state: tuple[Array, Nearest]) -> tuple[Array, Nearest]:
+            pending, best = state
+            member = pending.min(0)
+            distance = self.distances(jnp.where(member == NOBODY, 0, member), backups)
+            tried = Nearest(member, jnp.where(member == NOBODY, jnp.inf, distance))
+            return jnp.where(pending == member[None], NOBODY, pending), nearer(best, tried)
+
+        def on_tile(member: Array, _: Array, best: Nearest) -> Nearest:
+            possible = self.floors(member, targets) <= ceiling[None]
+            is_crowded = possible.sum(0).max() > _CROWD
+            possible &= lax.cond(is_crowded, lambda: self._may_win(member, backups, best.distance), lambda: possible)
+            pending: Array = jnp.where(possible, member[:, None], NOBODY)
+            return lax.while_loop(lambda state: (state[0] != NOBODY).any(), try_next, (pending, best))[1]
+
+        nobody = Nearest(jnp.full(len(targets), NOBODY), jnp.full(len(targets), jnp.inf))
+        return candidates.fold(self.tuning.tile, on_tile, nobody).member
+
+    def _may_win(self, member: Int[Array, " K"], backups: Array, to_beat: Float[Array, " B"]) -> Bool[Array, "K B"]:
+        """Expands the distances anew, around the first backup. That parts a tight cluster far from the origin."""
+        norm = self.problem.norm
+        offsets = norm.errors(take(self.F.reshape(len(self.F), -1), member), backups[:, 0])
+        aims = backups - backups[:, :1]
+        squares = norm.square(offsets)[:, None] + norm.square(aims, 0)[None]
+        distance = squares - 2 * dot(offsets, aims * norm.rho.reshape(-1, 1))
+        error = 4 * (self.origin.rounding * squares + len(aims) * np.finfo(np.float64).tiny)
+        return ~(distance - error > jnp.minimum(to_beat, (distance + error).min(0))[None])
+
+
+def _patch(matrix: Array, rows: Int[Array, " K"], start: Scalar, columns: int) -> Float[Array, "K _"]:
+    return take(window(matrix, start, columns, 1), rows)

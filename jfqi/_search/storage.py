@@ -18,14 +18,14 @@ from jfqi._base.types import PairMask, QStack, QTable
 from jfqi._model.bellman import as_tables
 from jfqi._model.labels import Labels
 from jfqi._search.function_class import FunctionClass, Stack, Visit, clipped_member, visit_part
-from jfqi._search.problem import Part, Problem
+from jfqi._search.problem import Part, Problem, Targets
 from jfqi._search.tuning import Tuning
 
 _T = TypeVar("_T")
 MAX_MEMBERS = 2**31 - 2**20
 MAX_BUILT_ENTRIES = 2**29
-# The entries of a memory-mapped class that are held at once; a sixteenth of this, if they have to be converted.
-STREAM_ENTRIES = 2**26
+# The entries of a memory-mapped class that are held at once; an eighth of this, if they have to be converted.
+STREAM_ENTRIES = 2**25
 # At this scale, the square of a rounding error is near the least float64.
 _LEAST_SCALE = 1e-137
 
@@ -83,7 +83,13 @@ class ShardedClass(Stack):
         axes = self.mesh.axis_names
 
         def on_device(members: QStack, shared: object, spread: object) -> _T:
-            return local(Part(members, lax.axis_index(axes) * np.int32(self.part_size)), shared, spread)
+            rank = lax.axis_index(axes)
+
+            def from_first(leaf: Array) -> Array:
+                """Under a caller's `jit` each device has computed its own copy, and their roundings may differ."""
+                return lax.psum(jnp.where(rank == 0, leaf, 0), axes) if leaf.dtype == np.float64 else leaf
+
+            return local(Part(members, rank * np.int32(self.part_size)), jax.tree.map(from_first, shared), spread)
 
         specs = (PartitionSpec(axes), PartitionSpec(), PartitionSpec(axes))
         mapped = jax.shard_map(on_device, mesh=self.mesh, in_specs=specs, out_specs=PartitionSpec(), check_vma=False)
@@ -110,7 +116,7 @@ def _map_shards(function: Callable[..., Array], F: ShardedClass, shared: tuple) 
 
 
 class _Luggage(NamedTuple):
-    values: Array
+    targets: Targets
     notes: Any
     best: Any
 
@@ -124,17 +130,17 @@ def _ring(
 
     def local(part: Part, problem: Problem, spread: tuple[QStack, Any]) -> _T:
         def step(turn: Array, luggage: _Luggage) -> _Luggage:
-            answer = visit(part, problem, luggage.values, luggage.notes, tuning)
+            answer = visit(part, problem, luggage.targets, luggage.notes, tuning)
             best = jax.tree.map(functools.partial(jnp.where, turn == 0), answer, combine(luggage.best, answer))
             return lax.ppermute(luggage._replace(best=best), F.mesh.axis_names, onward)
 
         tables, notes = spread
-        values = problem.values(tables, tuning.rows)
-        blank = jax.tree.map(jnp.zeros_like, jax.eval_shape(visit, part, problem, values, notes, tuning))
-        last = lax.fori_loop(np.int32(0), np.int32(F.mesh.size), step, _Luggage(values, notes, blank))
+        own = problem.shared_targets(tables, tuning.rows)
+        blank = jax.tree.map(jnp.zeros_like, jax.eval_shape(visit, part, problem, own, notes, tuning))
+        last = lax.fori_loop(np.int32(0), np.int32(F.mesh.size), step, _Luggage(own, notes, blank))
         return lax.all_gather(last.best, F.mesh.axis_names, tiled=True)
 
-    notes = None if notes is None else pad_rows(notes, len(targets.members))
+    notes = jax.tree.map(lambda column: pad_rows(column, len(targets.members)), notes)
     return jax.tree.map(lambda column: column[: len(targets)], F.on_devices(local, problem, (targets.members, notes)))
 
 
@@ -160,7 +166,7 @@ class Streamed(Stack):
 
     @property
     def part_size(self) -> int:
-        entries = STREAM_ENTRIES if self.dtype == self.members.dtype else STREAM_ENTRIES // 16
+        entries = STREAM_ENTRIES if self.dtype == self.members.dtype else STREAM_ENTRIES // 8
         parts = -(-self.members.size // entries)
         return -(-len(self) // parts)
 
