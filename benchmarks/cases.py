@@ -1,10 +1,12 @@
 """Inputs for the kernel's benchmarks, and the float64 oracle that judges every contender."""
 
+import functools
 from dataclasses import dataclass
 
 import jax
 import numpy as np
 import scipy.sparse
+import scipy.spatial
 
 import jfqi
 
@@ -38,12 +40,12 @@ class Model:
 
 def instance(kind, N, S, A, rows=200_000, branching=8, seed=0):
     """A model at gamma 0.99 (0.999 for orbits), a float32 class of the given kind, and a log."""
-    gamma = 0.999 if "orbit" in kind else 0.99
+    gamma = 0.999 if kind == "orbit" else 0.99
     mdp = jfqi.problems.random_sparse(jax.random.key(seed), S, A, branching=branching, gamma=gamma)
     rng, best = np.random.default_rng(seed), jfqi.solve(mdp).q.astype(np.float32)
-    if "orbit" in kind:
+    if kind == "orbit":
         model, F, table = Model.true(mdp), np.empty((N, S, A), np.float32), np.zeros((S, A))
-        for k in rng.permutation(N) if "shuffled" in kind else range(N):
+        for k in range(N):
             F[k], table = table, model.backup(table).reshape(S, A)
     else:
         F = rng.standard_normal((N, S, A), np.float32)
@@ -85,11 +87,7 @@ def centred_vectors(model, F, dtype):
     centre = np.median(flat[:: max(N // 15, 1)], axis=0)
     members = np.subtract(flat, centre, dtype=dtype)
     members *= root.astype(dtype)
-    # NumPy reduces a short last axis slowly.
-    values = F[..., 0].copy()
-    for action in range(1, A):
-        np.maximum(values, F[..., action], out=values)
-    shift = np.subtract(values, centre.reshape(S, A).max(1), dtype=dtype)
+    shift = np.subtract(best_values(F), centre.reshape(S, A).max(1), dtype=dtype)
     P = scipy.sparse.csr_array(model.P.multiply(model.gamma * root[:, None]), dtype=dtype)
     backups = shift @ P.T.toarray() if P.nnz * 150 > S * S * A else np.ascontiguousarray((P @ shift.T).T)
     backups += (root * (model.backup(centre.reshape(S, A)) - centre)).astype(dtype)
@@ -106,6 +104,33 @@ def blas_search(members, backups):
         scores -= half_norms
         index[start : start + step] = scores.argmax(1)
     return index
+
+
+def tree_search(members, backups):
+    """A k-d tree in the directions that hold all but a millionth of a sample's variance; None if those are many."""
+    sample = members[np.random.default_rng(0).integers(len(members), size=min(128, len(members)))].astype(np.float64)
+    variance, mixes = np.linalg.eigh(sample @ sample.T)
+    kept = np.cumsum(variance) > 1e-6 * variance.sum()
+    if kept.sum() > 60:
+        return None
+    axes = (sample.T @ mixes[:, kept] / np.sqrt(variance[kept])).astype(members.dtype)
+    tree = scipy.spatial.cKDTree(members @ axes, balanced_tree=False)
+    return tree.query(backups @ axes, workers=-1)[1]
+
+
+def rows_search(F, data, gamma):
+    """Plain float32 NumPy on the rows of the log, with no counting."""
+    F = F.astype(np.float32, copy=False)
+    predictions = F.reshape(len(F), -1).take(data.state * F.shape[2] + data.action, 1)
+    targets = best_values(F).take(data.next_state, 1)
+    targets *= np.float32(gamma) * ~data.done
+    targets += data.reward.astype(np.float32)
+    return blas_search(predictions, targets)
+
+
+def best_values(F):
+    # NumPy reduces a short last axis slowly.
+    return functools.reduce(np.maximum, np.moveaxis(F, -1, 0))
 
 
 def faiss_search(members, backups):

@@ -1,4 +1,4 @@
-"""Classes that people build, on random and on real models. Each builder returns a class, its log and the discount."""
+"""Classes that people build, on random and on real models. Each builder returns a model, a class, a log and γ."""
 
 import gymnasium
 import jax
@@ -6,7 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import jfqi
-from benchmarks.cases import Model
+from benchmarks.cases import Model, instance
 from jfqi.regressors import MLP
 from tests.instances import icu_sepsis
 
@@ -26,7 +26,7 @@ def model(name, seed=0, gamma=0.95):
 
 
 def with_log(mdp, F, seed):
-    return F, jfqi.sample(jax.random.key(seed + 1), mdp, ROWS), float(mdp.gamma)
+    return mdp, F, jfqi.sample(jax.random.key(seed + 1), mdp, ROWS), float(mdp.gamma)
 
 
 def optimal_table(mdp):
@@ -84,21 +84,22 @@ def closed(name, seeds, seed=0):
     return with_log(mdp, jfqi.closed_class(mdp, starts), seed)
 
 
-def grid(name, levels, groups, seed=0):
+def grid(name, groups, members, seed=0):
     """States in groups by their optimal value, and a few levels for each group and action."""
     mdp = model(name, seed)
     best = optimal_table(mdp)
     group = np.argsort(np.argsort(best.max(1))) * groups // mdp.num_states
-    stack = jfqi.GridClass(np.linspace(best.min(), best.max(), levels), group, mdp.num_actions).stack()
+    levels = np.linspace(best.min(), best.max(), round(members ** (1 / (groups * mdp.num_actions))))
+    stack = jfqi.GridClass(levels, group, mdp.num_actions).stack()
     return with_log(mdp, stack.astype(np.float32), seed)
 
 
-def networks(members, episodes, seed=0):
+def networks(episodes, members, seed=0):
     """The iterates of neural FQI on car on the hill, as `candidates` reduces them."""
     log = jfqi.problems.CarOnTheHill().log(jax.random.key(seed), episodes)
     fit = jfqi.fqi(MLP((32, 32), steps=20, seed=seed), log, 0.95, members, keep=True)
     found = jfqi.candidates(fit.iterates, log)
-    return found.F, found.data, 0.95
+    return None, found.F, found.data, 0.95
 
 
 def iterates(name, members, seed=0):
@@ -110,3 +111,9 @@ def iterates(name, members, seed=0):
     for step in range(1, members):
         F[step] = plain.backup(F[step - 1]).reshape(mdp.shape) + 0.1 * rng.standard_normal(mdp.shape, np.float32)
     return with_log(mdp, F, seed)
+
+
+def synthetic(shape, kind, members, seed=0):
+    """A class of `cases.instance`. The kind "random" is a Gaussian cloud, which has no structure to find."""
+    mdp, F, data = instance(kind, members, *shape, seed=seed)
+    return mdp, F, data, float(mdp.gamma)
