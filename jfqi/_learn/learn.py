@@ -23,7 +23,7 @@ from jfqi._learn.tabular import LearnedTable, learn_table
 from jfqi._model.counts import count
 from jfqi._model.data import Dataset, require_log
 from jfqi._planning.planning import solve
-from jfqi.regressors import KNN, MLP, Kernel, Linear, Table
+from jfqi.regressors import KNN, MLP, CautiousMLP, Kernel, Linear, Table
 
 REGRESSORS = ("auto", "table", "knn", "kernel", "mlp")
 _KINDS = {kind.KIND: kind for kind in (LookupPolicy,)}
@@ -51,11 +51,11 @@ def learn(
         log: From `read_log` or `from_frame`, or any `Dataset`.
         gamma: The discount.
         regressor: By default, or with "auto", a table that allows for the log's noise if states are labels, and a
-            kernel smoother if they are features. Or "table" for the textbook table, "knn", "kernel", "mlp", or
+            cautious network if they are features. Or "table" for the textbook table, "knn", "kernel", "mlp", or
             any regressor that `fqi` takes. Only the two tables come with an estimate.
-        seed: For the folds of the estimate, and for the network of "mlp".
+        seed: For the folds of the estimate, and for the networks.
         iterations: Stops the textbook algorithm after this many fits. By default it runs until the values settle;
-            a network, `Sklearn` or a regressor of your own runs until γ^k is 0.05, or for 300 fits.
+            `CautiousMLP` plans its own run; `MLP`, `Sklearn` or a regressor of your own runs until γ^k is 0.05, or for 300 fits.
 
     >>> import jfqi
     >>> log = jfqi.from_frame({"state": ["low", "low"], "action": ["buy", "sell"], "reward": [1, 0], "done": [1, 1]})
@@ -97,7 +97,7 @@ def _as_regressor(given: str | Learner | Regressor | None, log: Dataset, seed: i
     name = "auto" if given is None else given
     if name not in REGRESSORS:
         raise InputError(f"regressor is {name!r}; it must be one of {quoted(REGRESSORS)}, or a regressor.")
-    for_features = {"auto": Kernel(), "knn": KNN(), "kernel": Kernel(), "mlp": MLP(seed=seed)}
+    for_features = {"auto": CautiousMLP(seed=seed), "knn": KNN(), "kernel": Kernel(), "mlp": MLP(seed=seed)}
     for_labels = {"auto": None, "table": Table(), "mlp": MLP(seed=seed)}
     choices = for_features if log.has_features else for_labels
     if name not in choices:
@@ -115,7 +115,12 @@ def _name(regressor: Learner | Regressor | None) -> str:
             return "noise-aware table"
         case KNN():
             return f"{regressor.k} nearest neighbours"
-    names: dict[type, str] = {Table: "table", Kernel: "kernel smoother", MLP: "network"}
+    names: dict[type, str] = {
+        Table: "table",
+        Kernel: "kernel smoother",
+        MLP: "network",
+        CautiousMLP: "cautious network",
+    }
     return names.get(type(regressor), type(regressor).__name__)
 
 
@@ -123,6 +128,8 @@ def _iterate(regressor: Learner | Regressor, log: Dataset, gamma: float, iterati
     must_settle = iterations is None and isinstance(regressor, Table | KNN | Kernel | Linear)
     if must_settle:
         iterations = _MOST_ITERATIONS if gamma < 1 else _MOST_UNDISCOUNTED_ITERATIONS
+    if iterations is None and isinstance(regressor, CautiousMLP):
+        iterations = regressor.iterations(log, gamma)
     fit = fqi(regressor, log, gamma, _horizon(gamma) if iterations is None else iterations)
     if not is_usable(fit.status.code):
         raise InputError(_UNBOUNDED)

@@ -4,6 +4,7 @@ from jfqi._fqi.custom import Regressor
 from jfqi._fqi.fitter import Fitter, Learner
 from jfqi._fqi.regression import RegressionFitter, RowBackup, Solver
 from jfqi.regressors._averagers import KNN, Kernel
+from jfqi.regressors._cautious import CautiousMLP
 from jfqi.regressors._features import Radial, Tiles
 from jfqi.regressors._linear import Linear, contraction
 from jfqi.regressors._mlp import MLP
@@ -13,6 +14,7 @@ from jfqi.regressors._table import Table
 __all__ = [
     "KNN",
     "MLP",
+    "CautiousMLP",
     "Fitter",
     "Kernel",
     "Learner",

@@ -12,8 +12,6 @@ from jfqi.regressors._features import Encoded
 _NEIGHBOURS = 8
 # Lone states must not fill the batches: a spacing counts for at most this many times the median one.
 _WIDEST_SPACING = 100
-# In the plane, 0 follows the log and 2 covers its area evenly.
-_BALANCE = 2
 # A k-d tree prunes poorly above this dimension. Distances are then taken to a sample of the log.
 _TREE_DIMENSION = 8
 _SAMPLE = 2048
@@ -68,15 +66,16 @@ def wary_backup(log: Encoded, pessimism: float) -> RowBackup:
     return dataclasses.replace(log.backup, reward=log.backup.reward - cost * np.where(log.backup.done, 0, distance))
 
 
-def balanced_pool(log: Encoded) -> Int[Array, " _"]:
+def balanced_pool(points: Float[Array, "n d"], is_outlier: Array, power: float) -> Int[Array, " _"]:
     """Row numbers, in which a state appears the more often, the farther away its 8th nearest neighbour is.
 
     The weight depends on the state alone, so the regression's answer at each state stays the same.
+    In the plane, a `power` of 0 follows the log, and 2 covers its area evenly.
     """
-    logged, place = distinct_points(log.points)
+    logged, place = distinct_points(points)
     spacing = _distances(logged, logged, _NEIGHBOURS + 1)[-1]
     spacing = spacing / np.median(spacing) if spacing.all() else np.ones(len(logged))
-    spacing[place[log.is_outlier]] = 1
-    weight = (np.minimum(spacing, _WIDEST_SPACING) ** _BALANCE / np.bincount(place))[place]
+    spacing[place[is_outlier]] = 1
+    weight = (np.minimum(spacing, _WIDEST_SPACING) ** power / np.bincount(place) ** (power / 2))[place]
     # Rows in one state get the same number of copies, and at least one.
     return np.repeat(np.arange(len(place), dtype=np.int32), np.ceil(8 * weight / weight.mean()).astype(np.int64))
