@@ -255,7 +255,7 @@ def test_options_name_unusual_columns(read):
         ("s,a,r,sp", "no rows"),
         ("time,s,a,r,done / 0.7,p,0,0,0 / 0.2,q,0,0,0 / 0.3,p,0,0,1", "step='time'.*ignore='time'"),
         ("user,steps,s,a,r,done / 1,900,p,0,0,0 / 1,20,q,0,0,0 / 1,300,p,0,0,1", "ignore='steps'"),
-        ("size,hue,a,r,next_size,next_hue / 1,red,0,0,1,red", "states_are='labels'"),
+        ("size,hue,a,r,next_size,next_hue / big,red,0,0,big,red", "states_are='labels'"),
     ],
     ids=lambda value: value[:40],
 )

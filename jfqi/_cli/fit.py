@@ -18,10 +18,11 @@ from jfqi._cli.policy import (
     present,
     require_replaceable,
     require_writable,
+    unseen_categories,
 )
 from jfqi._cli.verdict import estimate_data, estimate_facts
+from jfqi._io.features import Scored, read_scored
 from jfqi._io.files import FORMATS
-from jfqi._io.log import read_scored
 from jfqi._io.model import start_law
 from jfqi._io.summary import Log
 from jfqi._learn.learn import REGRESSORS, learn
@@ -71,16 +72,19 @@ def run(arguments: argparse.Namespace) -> None:
     else:
         reason = "needs states that are features, but these were read as labels (see --states-are)"
         refuse_options(arguments, ("score", "neighbours"), reason)
-    scored = log.state
+    scored = None
     if arguments.score is not None:
-        scored = read_scored(arguments.score, log.features, arguments.encoding, arguments.decimal)
+        reading = arguments.encoding, arguments.decimal, arguments.exact_labels
+        scored = read_scored(arguments.score, log.labels.state_columns, *reading)
     regressor = arguments.regressor if arguments.neighbours is None else KNN(arguments.neighbours)
     policy = learn(log, arguments.gamma, regressor=regressor, seed=arguments.seed, iterations=arguments.iterations)
 
     facts = [*log.summary.lines(), ("fit", _progress(policy.method))]
     data = summary_data(log) | vars(policy.method) | estimate_data(policy.estimate)
     if not isinstance(policy, LookupPolicy):
-        present(arguments, _scored(policy, scored), facts, data, closing=estimate_facts(policy.estimate))
+        if scored is not None and scored.unseen:
+            facts.append(("never seen", unseen_categories(log.labels, scored)))
+        present(arguments, _scored(policy, log, scored), facts, data, closing=estimate_facts(policy.estimate))
         return
     facts.append(("other states", f"a state that the log never acts in gets the action {policy.fallback!r}"))
     data |= {"fallback": policy.fallback, "save": arguments.save}
@@ -125,10 +129,12 @@ def _check_options(arguments: argparse.Namespace) -> None:
         raise InputError(f"{twice[0]} would be written twice; give --out, --save and --report different names.")
 
 
-def _scored(policy: Policy, states: Any) -> Columns:
-    names = [f"state {name}" if name in ("action", "value") else name for name in policy.labels.features]
-    table: Columns = dict(zip(names, states.T.tolist(), strict=True))
-    return table | {"action": policy.act(states).tolist(), "value": policy.values(states).tolist()}
+def _scored(policy: Policy, log: Log, scored: Scored | None) -> Columns:
+    """The user's own state columns, of the log or of --score, with each row's action and value."""
+    features = log.state if scored is None else scored.features
+    cells = log.labels.state_columns.cells(features) if scored is None else scored.cells
+    table: Columns = {f"state {name}" if name in ("action", "value") else name: own for name, own in cells.items()}
+    return table | {"action": policy.act(features).tolist(), "value": policy.values(features).tolist()}
 
 
 def _report(policy: LookupPolicy, data: dict[str, Any], arguments: argparse.Namespace) -> Writers:

@@ -56,6 +56,7 @@ LOG: dict[str, dict[str, Any]] = _SHARED | {
     "step": _columns("the step number or time, which orders an episode's rows"),
     "propensity": _column("the chance with which each row's action was chosen; it is not needed"),
     "states_are": {"choices": ["labels", "features"], "help": "default: features, if several columns or continuous"},
+    "categorical": _columns("a state column whose numbers are categories"),
     "episode_ends": {"choices": ["terminal", "cut"], "help": "what episode ends are, where no flag says"},
     "time_limit": {"type": int, "metavar": "STEPS", "help": "episodes of this length were cut; shorter ones ended"},
     "alignment": {"choices": list(ALIGNMENTS), "help": "where a state's action and reward lie, in a log of steps"},

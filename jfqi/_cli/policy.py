@@ -8,8 +8,10 @@ from pathlib import Path
 from typing import Any
 
 from jfqi._base import Array, InputError
+from jfqi._base.errors import quoted
 from jfqi._base.writing import Writers, require_regular, to_json, write_whole
 from jfqi._cli.output import print_facts, printable
+from jfqi._io.features import Scored
 from jfqi._io.files import FORMATS
 from jfqi._model.labels import Labels
 
@@ -54,6 +56,18 @@ def labelled(labels: Labels, policy: Array, value: Array, acts: Array) -> Column
         "action": [labels.actions.labels[action] for action in policy[rows].tolist()],
         "value": (value[rows] + 0.0).tolist(),
     }
+
+
+def unseen_categories(labels: Labels, scored: Scored) -> str:
+    """Which categories of a file the log never had, and what stood in for them."""
+    notes = []
+    for column in labels.state_columns.columns:
+        if column.name in scored.unseen:
+            rows = scored.unseen[column.name].nonzero()[0]
+            new = quoted(dict.fromkeys(scored.cells[column.name][row] for row in rows), 5)
+            usual = column.categories[column.commonest]
+            notes.append(f"in {len(rows):,} row(s) of column {column.name!r}, {usual!r} stands in for {new}")
+    return "; ".join(notes)
 
 
 def present(

@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any, Protocol, TypeAlias, runtime_checkable
+from typing import Protocol, TypeAlias, runtime_checkable
 
 import jax
 import numpy as np
@@ -13,6 +13,7 @@ from jfqi._base.loops import spoil
 from jfqi._base.precision import entry_point, namespace
 from jfqi._base.types import PairMask, QTable
 from jfqi._model.bellman import as_reported, mask_barred
+from jfqi._model.cells import features_of_table
 from jfqi._model.labels import Frame, Labels, labels_of
 
 States: TypeAlias = ArrayLike | Frame | Mapping[str, ArrayLike]
@@ -140,7 +141,7 @@ def read_states(
     if ids is not None:
         return checks.as_numbers("ids", ids), False
     if isinstance(states, Frame | Mapping) and own.features:
-        return np.column_stack([_column(states, name) for name in own.features]), False
+        return features_of_table(own.state_columns, states), False
     if own.states and labels is None and not isinstance(states, jax.Array):
         cells = np.atleast_1d(np.asarray(states))
         labels = cells if cells.dtype.kind not in "iuf" else None
@@ -155,14 +156,3 @@ def read_states(
             "Say which these are, with labels=[…] or ids=[…]."
         )
     return checks.as_numbers("states", states), False  # type: ignore[arg-type]
-
-
-def _column(frame: Frame | Mapping[str, ArrayLike], name: str) -> Any:
-    """A feature by its name, also from inside a column of vectors, `x[0]`, or of records, `x.speed`."""
-    columns = {str(key): key for key in (frame if isinstance(frame, Mapping) else frame.columns)}
-    if name in columns:
-        return frame[columns[name]]
-    outer, mark, inner = name.removesuffix("]").rpartition("[" if name.endswith("]") else ".")
-    if not mark:
-        raise InputError(f"The states need a column {name!r}, one of the log's features; they have {quoted(columns)}.")
-    return [cell[int(inner) if mark == "[" else inner] for cell in _column(frame, outer)]

@@ -7,14 +7,17 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jfqi._base import Float, InputError
+from jfqi._base import InputError
 from jfqi._base.errors import option, quoted
 from jfqi._io.lazy import pl
 from jfqi._io.names import Parts
-from jfqi._io.sheet import MISSING, RowIds, RowMask, Sheet, distinct_cells
-from jfqi._model.labels import Names, label_key
+from jfqi._io.sheet import RowIds, RowMask, Sheet, distinct_cells
+from jfqi._model.labels import Names
+from jfqi._model.spelling import MISSING, PRINTED_ENTRY, label_key
 
 SAMPLE = 10_000
+# A word in brackets, such as "(none)", is a category and no vector.
+_PRINTED = r"(?i)^\s*[\[(](.*(\d|\bnan\b|\binf\b|,)|\W*$)"
 
 
 class Coded(NamedTuple):
@@ -148,19 +151,6 @@ def state_columns(sheet: Sheet, parts: Parts, as_labels: bool) -> tuple[Sheet, l
     return sheet, [list(side) for side in zip(*entries, strict=True)]
 
 
-def are_features(sheet: Sheet, columns: list[str]) -> bool:
-    """Several columns, a vector, or fractions that seldom repeat."""
-    sheet, names = sheet.spread(columns)
-    if len(names) == 1:
-        return is_continuous(sheet, names[0])
-    for name in names:
-        cells = sheet.scalars(name).head(SAMPLE).drop_nulls()
-        if len(cells) and cells.dtype in (pl.String, pl.Categorical) and all(cell[:1].isalpha() for cell in cells):
-            mend = f"features must be numbers. To join the columns into one label, say {option('states_are', 'labels')}"
-            sheet.require(sheet.frame[name].is_null().to_numpy(), name, mend)
-    return True
-
-
 def is_continuous(sheet: Sheet, name: str) -> bool:
     """Whether a column holds fractions that seldom repeat, and so measures rather than names."""
     cells = sheet.scalars(name).drop_nulls()
@@ -185,17 +175,8 @@ def is_continuous(sheet: Sheet, name: str) -> bool:
 def spread_vectors(sheet: Sheet, names: list[str]) -> tuple[Sheet, list[str]]:
     """Like `Sheet.spread`, and also for vectors that were printed as text: "[0.1, 0.2]" or "[0.1 0.2]"."""
     printed = [
-        column.str.extract_all(r"[^\s,\[\]()]+")
+        column.str.extract_all(PRINTED_ENTRY)
         for column in map(sheet.frame.get_column, names)
-        if column.dtype == pl.String and column.drop_nulls().head(1).str.contains(r"^\s*[\[(]").any()
+        if column.dtype == pl.String and column.drop_nulls().head(1).str.contains(_PRINTED).any()
     ]
     return sheet.with_columns(printed).spread(names)
-
-
-def read_features(sheet: Sheet, names: list[str], needed: RowMask | bool = True) -> Float[np.ndarray, "rows d"]:
-    """Finite on the `needed` rows, and 0 on the others. Float32 stays float32."""
-    narrow = all(sheet.frame[name].dtype == pl.Float32 for name in names)
-    features = np.empty((len(sheet), len(names)), np.float32 if narrow else np.float64)
-    for index, name in enumerate(names):
-        features[:, index] = np.where(needed, sheet.finite(name, needed), 0)
-    return features

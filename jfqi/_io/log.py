@@ -1,23 +1,34 @@
 """A user's file of past decisions, as a `Dataset`."""
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from typing import Any, Literal, TypedDict, Unpack, cast
 
 import numpy as np
 
-from jfqi._base import Float, InputError
+from jfqi._base import InputError
 from jfqi._base.checks import as_count
 from jfqi._base.errors import option, quoted
+from jfqi._io.features import are_features
 from jfqi._io.files import FilePath, read_sheet
-from jfqi._io.labels import Coded, encode, is_continuous, label_columns, read_features, require_label, spread_vectors
-from jfqi._io.moves import ALIGNMENTS, Ends, MoveIds, Moves, Visited, read_moves, read_visited, settle_ends
-from jfqi._io.names import CLOCKS, USUAL, ColumnNames, Parts, name_both, plain
+from jfqi._io.labels import Coded, encode, is_continuous, label_columns, require_label
+from jfqi._io.moves import (
+    ALIGNMENTS,
+    Ends,
+    MoveIds,
+    Moves,
+    Visited,
+    read_features,
+    read_labels,
+    read_moves,
+    settle_ends,
+)
+from jfqi._io.names import CLOCKS, USUAL, ColumnNames, Parts, listed, name_both, plain
 from jfqi._io.order import in_time_order
 from jfqi._io.sheet import RowNumbers, Sheet
 from jfqi._io.summary import Log, Summary
 from jfqi._io.suspects import require_nothing_overlooked
-from jfqi._model.labels import Labels
+from jfqi._model.labels import Labels, Names
 from jfqi._model.mdp import require_table_fits
 
 _CHOICES = {"states_are": ("labels", "features"), "episode_ends": ("terminal", "cut"), "alignment": tuple(ALIGNMENTS)}
@@ -38,6 +49,7 @@ class LogOptions(TypedDict, total=False):
         step: One or more that give the time, the coarsest first.
         propensity: The chance with which each row's action was chosen.
         ignore: Columns that play no part, whatever they hold.
+        categorical: State columns that hold categories, though their cells look like numbers or flags.
         episode_ends: What the ends of episodes are, where no flag says.
         time_limit: The number of steps at which episodes were cut; shorter ones ended.
         alignment: In a log of steps, where a state's action and reward lie.
@@ -57,6 +69,7 @@ class LogOptions(TypedDict, total=False):
     step: ColumnNames
     propensity: str | None
     ignore: ColumnNames
+    categorical: ColumnNames
     states_are: Literal["labels", "features"] | None
     episode_ends: Literal["terminal", "cut"] | None
     time_limit: int | None
@@ -102,7 +115,7 @@ def log_of(sheet: Sheet, options: LogOptions) -> Log:
     moves = read_moves(sheet, parts, in_time_order(sheet, parts, exact), idle, reward, options.get("alignment"))
     require_label(sheet, ~sheet.mask(moves.action) | (action >= 0), parts["action"][0], "each step needs an action")
     sheet.require(~sheet.mask(moves.reward) | np.isfinite(reward), parts["reward"][0], "it must be a finite number")
-    visited = read_visited(sheet, parts, moves, options.get("states_are"), options.get("states"), exact)
+    visited = _read_states(sheet, parts, moves, options, time_limit)
     require_nothing_overlooked(sheet, parts, moves, visited, action, reward, episode_ends, time_limit)
     ends = settle_ends(sheet, parts, moves, visited, episode_ends, time_limit)
 
@@ -121,19 +134,27 @@ def log_of(sheet: Sheet, options: LogOptions) -> Log:
         None if ends.episode is None else ends.episode[keep],
         propensity=_propensities(sheet, parts, moves.action[keep]),
         allowed=None if visited.features else np.ones(require_table_fits((len(visited.names), len(actions))), bool),
-        labels=Labels(visited.names, actions, visited.features),
+        labels=_labels(visited, actions),
         summary=_summarise(sheet, parts, moves, visited, ends, action, reward, len(actions)),
     )
 
 
-def read_scored(
-    path: FilePath, features: Sequence[str], encoding: str, decimal: str | None
-) -> Float[np.ndarray, "m d"]:
-    """The states of a file that has a log's `features` among its columns, in any order."""
-    sheet = read_sheet(path, {"state": features}, encoding, decimal)
-    stems = {plain(name.partition(mark)[0]) for name in features for mark in "[."}
-    sheet, _ = spread_vectors(sheet, [name for name in sheet.frame.columns if plain(name) in stems])
-    return read_features(sheet, sheet.parts({"state": features})["state"])
+def _read_states(sheet: Sheet, parts: Parts, moves: Moves, options: LogOptions, time_limit: int | None) -> Visited:
+    exact = options.get("exact_labels", False)
+    given = options.get("states")
+    states_are = options.get("states_are")
+    categorical = listed(options.get("categorical"))
+    if categorical and (states_are == "labels" or given is not None):
+        raise InputError(f"{option('categorical', categorical)} is for states that are features, not labels.")
+    is_asked = states_are == "features" or bool(categorical)
+    if is_asked or (not states_are and given is None and are_features(sheet, parts["state"])):
+        return read_features(sheet, parts, moves, categorical, exact, time_limit)
+    return read_labels(sheet, parts, moves, given, exact)
+
+
+def _labels(visited: Visited, actions: Names) -> Labels:
+    is_plain = visited.encoding is None or visited.encoding.is_plain
+    return Labels(visited.names, actions, visited.features, None if is_plain else visited.encoding)
 
 
 def _named_columns(options: LogOptions) -> dict[str, ColumnNames]:
@@ -203,6 +224,7 @@ def _summarise(
     acted_in = tried.any(1)
     episodes = None if ends.episode is None else int(ends.episode[-1]) + 1
     unusable = moves.state[~usable]
+    columns = () if visited.encoding is None else visited.encoding.columns
     return Summary(
         rows=len(sheet),
         transitions=int(usable.sum()),
@@ -221,4 +243,6 @@ def _summarise(
         columns=tuple((part, tuple(parts[part])) for part in USUAL if parts[part]),
         unused_columns=tuple(dict.fromkeys([*parts.unused, *parts["ignore"], *sheet.unread])),
         label_columns=None if visited.features else tuple(label_columns(parts)),
+        categorical_columns=tuple(column.name for column in columns if column.categories),
+        columns_with_blanks=tuple(column.name for column in columns if column.has_blanks),
     )

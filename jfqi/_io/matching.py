@@ -1,44 +1,14 @@
 """Finds a log's labels in cells that come later, from other files and programs. Plain Python, so one row is quick."""
 
-import contextlib
-import datetime
 import functools
-import re
-import unicodedata
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 
 import numpy as np
 
 from jfqi._base import InputError
-from jfqi._base.errors import option, quoted
-from jfqi._io.sheet import MISSING
-from jfqi._model.labels import Names, label_key
-
-_NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?")
-
-
-def _spelling(part: str) -> str:
-    key = label_key(part)
-    return key.lower() if key.lower() in ("true", "false") else key
-
-
-def _value(part: str) -> str:
-    """The same for every way to write one number, or one time."""
-    key = _spelling(part)
-    if _NUMBER.fullmatch(key) and abs(float(key)) < 2**53:
-        return repr(float(key))
-    with contextlib.suppress(ValueError):
-        if re.match(r"\d{4}-\d\d-\d\d", key):
-            return str(datetime.datetime.fromisoformat(key))
-        if re.match(r"\d\d:\d\d", key):
-            return str(datetime.time.fromisoformat(key))
-    return key
-
-
-def _look(part: str) -> str:
-    """The same for labels that the readers would take for one label typed twice."""
-    text = " ".join(unicodedata.normalize("NFKC", part).casefold().split())
-    return _value("".join(filter(str.isprintable, text)).removesuffix(".").replace(",", "."))
+from jfqi._base.errors import quoted
+from jfqi._model.labels import Names
+from jfqi._model.spelling import MISSING, NUMBER, Spellings, label_key
 
 
 def _parts(cell: object) -> list[object]:
@@ -57,7 +27,7 @@ class Finder:
         self._kind = kind
         self._labels = names.labels or tuple(range(count))
         self._ids = {label_key(label): index for index, label in enumerate(self._labels)}
-        self._indexes: dict[Callable[[str], str], dict[str, int]] = {}
+        self._spellings = Spellings(kind, self._labels)
 
     def find(self, cell: object, exact: bool = False) -> int:
         """The id of a label, or of the cells that join into one; -1 if it is new.
@@ -68,15 +38,11 @@ class Finder:
             return index
         parts = _parts(cell)
         text = "|".join(map(str, parts))
-        for form in (_spelling,) if exact else (_spelling, _value):
-            if (index := self._under(form, text)) is not None:
-                return index
+        if (index := self._spellings.find(text, exact)) is not None:
+            return index
         self._require_plausible(cell, parts)
-        if not exact and (index := self._under(_look, text)) is not None:
-            raise InputError(
-                f"The {self._kind} {text!r} differs from the log's {self._labels[index]!r} only in letter case or in "
-                f"how it is written. Spell them alike or, if they do differ, say {option('exact_labels', True)}."
-            )
+        if not exact:
+            self._spellings.refuse_look_alike(text)
         return -1
 
     def find_all(self, cells: Iterable[object], exact: bool = False) -> list[int]:
@@ -89,15 +55,6 @@ class Finder:
                 found[text] = self.find(cell, exact)
             ids.append(found[text])
         return ids
-
-    def _under(self, form: Callable[[str], str], text: str) -> int | None:
-        def reduced(label: object) -> str:
-            return "|".join(map(form, str(label).split("|")))
-
-        if form not in self._indexes:
-            index = {reduced(label): place for place, label in enumerate(self._labels)}
-            self._indexes[form] = index if len(index) == len(self._labels) else {}
-        return self._indexes[form].get(reduced(text))
 
     def _require_plausible(self, cell: object, parts: list[object]) -> None:
         """A blank, an id, or the wrong number of cells is a mistake, and not a new label."""
@@ -114,7 +71,7 @@ class Finder:
 
     @functools.cached_property
     def _are_numbers(self) -> set[bool]:
-        return {_NUMBER.fullmatch(key) is not None for key in self._ids}
+        return {NUMBER.fullmatch(key) is not None for key in self._ids}
 
     @functools.cached_property
     def _widths(self) -> set[int]:

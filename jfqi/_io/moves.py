@@ -7,10 +7,12 @@ import numpy as np
 
 from jfqi._base import Bool, InputError, Int
 from jfqi._base.errors import option
-from jfqi._io.labels import are_features, encode, read_features, require_label, state_columns
+from jfqi._io.features import Side, are_blank, learn_features
+from jfqi._io.labels import encode, require_label, state_columns
 from jfqi._io.names import Parts, plain
 from jfqi._io.order import Order
 from jfqi._io.sheet import RowMask, RowNumbers, Sheet
+from jfqi._model.encoding import Encoding
 from jfqi._model.labels import Names
 
 MoveMask = Bool[np.ndarray, " moves"]
@@ -18,6 +20,7 @@ MoveIds = Int[np.ndarray, " moves"]
 
 # How many rows below a state its action and its reward lie.
 ALIGNMENTS = {"same-row": (0, 0), "next-row": (1, 1), "reward-next-row": (0, 1)}
+_CHANCE_DEVIATIONS = 6
 
 
 class Moves(NamedTuple):
@@ -43,17 +46,21 @@ class Moves(NamedTuple):
 
 
 class Visited(NamedTuple):
-    """The states on both sides of each move: ids with their `names`, or vectors of `features`.
+    """The states on both sides of each move: ids with their `names`, or features with their `encoding`.
 
     Attributes:
-        has_next: Whether the sheet gives a next state. If not, its id is -1.
+        has_next: Whether the sheet gives a next state. If not, its id is -1, or its features are the state's.
     """
 
     state: np.ndarray
     next_state: np.ndarray
     has_next: MoveMask
     names: Names = Names()
-    features: tuple[str, ...] = ()
+    encoding: Encoding | None = None
+
+    @property
+    def features(self) -> tuple[str, ...]:
+        return () if self.encoding is None else self.encoding.feature_names
 
     def leads_to(self, later: MoveIds | slice, moves: MoveMask | slice = slice(-1)) -> MoveMask:
         """Whether each of some moves ends in the state from which a `later` one starts."""
@@ -149,23 +156,53 @@ def _alignment(sheet: Sheet, idle: RowMask, reward: RowNumbers, starts: RowMask,
     return "same-row"
 
 
-def read_visited(
-    sheet: Sheet, parts: Parts, moves: Moves, states_are: str | None, given: Iterable[Any] | None, exact: bool
-) -> Visited:
-    features = states_are == "features" or (not states_are and given is None and are_features(sheet, parts["state"]))
-    sheet, columns = state_columns(sheet, parts, as_labels=not features)
-    if features:
-        goes_on = sheet.mask(moves.next_state[~moves.done])
-        state = read_features(sheet, columns[0], sheet.mask(moves.state) | (goes_on & (len(columns) == 1)))
-        following = state if len(columns) == 1 else read_features(sheet, columns[1], goes_on)
-        state = state[moves.state]
-        following = following[moves.next_state]
-        following[moves.done] = state[moves.done]
-        return Visited(state, following, moves.next_state >= 0, features=tuple(columns[0]))
+def read_labels(sheet: Sheet, parts: Parts, moves: Moves, given: Iterable[Any] | None, exact: bool) -> Visited:
+    sheet, columns = state_columns(sheet, parts, as_labels=True)
     names, ids = encode(sheet, columns, exact, given)
     require_label(sheet, (ids[0] >= 0) | ~sheet.mask(moves.state), columns[0][0], "each step needs a state")
     following = np.where(moves.next_state >= 0, ids[-1][moves.next_state], -1)
     return Visited(ids[0][moves.state], following, following >= 0, names)
+
+
+def read_features(
+    sheet: Sheet, parts: Parts, moves: Moves, categorical: list[str], exact: bool, time_limit: int | None
+) -> Visited:
+    sheet, columns = state_columns(sheet, parts, as_labels=False)
+    closing, lengths = _episodes(moves.last)
+    ended = moves.done.copy()
+    ended[closing[lengths == time_limit]] = False
+    has_next = moves.next_state >= 0
+    has_next[_lacking_next(sheet, parts, moves, columns, np.flatnonzero(has_next & ~ended))] = False
+    goes_on = has_next & ~ended
+    sides = [Side(columns[0], moves.state), Side(columns[-1], moves.next_state[goes_on])]
+    encoding, (state, reached) = learn_features(sheet, sides, _entries(sheet, categorical, columns[0]), exact)
+    following = state.copy()
+    following[goes_on] = reached
+    return Visited(state, following, has_next, encoding=encoding)
+
+
+def _entries(sheet: Sheet, categorical: list[str], columns: list[str]) -> list[str]:
+    """The state's columns that the user called categorical."""
+    return Parts.of(sheet.source, columns, {"categorical": categorical})["categorical"]
+
+
+def _lacking_next(sheet: Sheet, parts: Parts, moves: Moves, columns: list[list[str]], among: MoveIds) -> MoveIds:
+    """The moves whose next state is all blanks because there is none, and not because each reading is missing."""
+    blank = among[are_blank(sheet, columns[-1], moves.next_state[among])]
+    if moves.alignment:
+        return blank[~sheet.mask(moves.state)[moves.next_state[blank]]]
+    if not len(blank):
+        return blank
+    acts_blind = are_blank(sheet, columns[0], moves.state)
+    is_inside = ~moves.last[blank]
+    is_state = is_inside & np.append(acts_blind[1:], False)[blank]
+    if parts.flags_endings or moves.order.is_marked:
+        # No next row vouches for these, as when rows are shuffled. They pass if the states are blank about as often.
+        shares = [are_blank(sheet, [name], moves.state).mean() for name in columns[0]]
+        expected = max(acts_blind.sum(), len(acts_blind) * np.prod(shares))
+        if is_inside.sum() <= expected + _CHANCE_DEVIATIONS * np.sqrt(expected):
+            is_state = is_inside
+    return blank[~is_state]
 
 
 def settle_ends(
@@ -185,8 +222,7 @@ def settle_ends(
     last = moves.last | assumed
     in_episodes = moves.order.is_marked or bool(moves.alignment)
     in_episodes = in_episodes or bool(last.any() and (visited.leads_to(slice(1, None)) | last[:-1]).all())
-    closing = np.flatnonzero(np.append(last[:-1], True))
-    lengths = np.diff(closing, prepend=-1)
+    closing, lengths = _episodes(last)
     if time_limit is None and episode_ends is None and unexplained.any():
         _ask_how_episodes_end(sheet.source, moves, lengths)
     done = moves.done | assumed | (unexplained & (episode_ends != "cut"))
@@ -198,6 +234,12 @@ def settle_ends(
         done[closing[lengths == time_limit]] = False
     episode = np.repeat(np.arange(len(lengths), dtype=np.int32), lengths) if in_episodes else None
     return Ends(done, assumed & (episode_ends is None), episode)
+
+
+def _episodes(last: MoveMask) -> tuple[Int[np.ndarray, " episodes"], Int[np.ndarray, " episodes"]]:
+    """The move that closes each episode, and its length."""
+    closing = np.flatnonzero(np.append(last[:-1], True))
+    return closing, np.diff(closing, prepend=-1)
 
 
 def _ask_how_episodes_end(source: str, moves: Moves, lengths: Int[np.ndarray, " episodes"]) -> NoReturn:

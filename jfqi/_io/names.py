@@ -47,7 +47,7 @@ USUAL = {
 }
 CLOCKS = USUAL["step"][-1]
 KNOWN = frozenset(name for tiers in USUAL.values() for tier in tiers for name in tier)
-_SEVERAL = ("state", "next_state", "action", "done", "episode", "step", "ignore")
+_SEVERAL = ("state", "next_state", "action", "done", "episode", "step", "ignore", "categorical")
 _FEATURE = re.compile(
     r"\W*((state|obs|observation|feature|feat)s?[\W_]+\w.*|(state|obs|observation|feature|feat|s|x|f)s?_?\d+)"
 )

@@ -107,8 +107,7 @@ def read_rows(path: FilePath, label_columns: Sequence[str], encoding: str, named
 def states_of(sheet: Sheet, label_columns: Sequence[str], exact: bool) -> Coded:
     """The distinct states of a sheet that has a log's state columns, and each row's place among them."""
     names = _required(label_columns, sheet.frame.columns, sheet.source)
-    if twice := [name for name in names if f"{name} (again)" in sheet.frame.columns]:
-        raise InputError(f"{sheet.source} has two columns called {quoted(twice)}; rename one.")
+    sheet.require_once(names)
     sheet, columns = state_columns(sheet, sheet.parts({"state": names}), as_labels=True)
     coded = encode(sheet, columns, exact)
     require_label(sheet, coded.ids[0] >= 0, columns[0][0], "each row needs a state")

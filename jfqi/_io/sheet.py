@@ -12,13 +12,11 @@ from jfqi._base import Bool, Float, InputError, Int
 from jfqi._base.errors import option, quoted
 from jfqi._io.lazy import pl
 from jfqi._io.names import USUAL, ColumnNames, Parts, known_names, listed, plain
+from jfqi._model.spelling import FLAGS, MISSING
 
 RowMask = Bool[np.ndarray, " rows"]
 RowIds = Int[np.ndarray, " rows"]
 RowNumbers = Float[np.ndarray, " rows"]
-
-MISSING = ["", "na", "n/a", "#n/a", "nan", "null", "none", "<na>"]
-_FLAGS = dict.fromkeys(["true", "t", "yes", "y"], "1") | dict.fromkeys(["false", "f", "no", "n"], "0")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -69,6 +67,10 @@ class Sheet:
             cell = self.frame[column][row]
             shown = "the cell is blank" if cell is None or not str(cell).strip() else f"found {str(cell)[:60]!r}"
             raise InputError(f"{self.source}: {self.place(row)}, column {column!r}: {shown}; {mend}.")
+
+    def require_once(self, columns: list[str]) -> None:
+        if twice := [name for name in columns if f"{name} (again)" in self.frame.columns]:
+            raise InputError(f"{self.source} has two columns called {quoted(twice)}; rename one.")
 
     def mask(self, rows: RowIds) -> RowMask:
         """Flags for the given rows, among which -1 stands for none."""
@@ -205,7 +207,7 @@ class Sheet:
 def flag_values(cells: pl.Series) -> tuple[RowNumbers, RowMask]:
     """Cells as numbers, with true as 1, false as 0 and other words as NaN; and which are blank."""
     text = cells.cast(pl.String).fill_null("").str.strip_chars().str.to_lowercase()
-    value = text.replace(_FLAGS).str.replace(",", ".", literal=True).cast(pl.Float64, strict=False)
+    value = text.replace(FLAGS).str.replace(",", ".", literal=True).cast(pl.Float64, strict=False)
     return value.to_numpy(), text.is_in(MISSING).to_numpy()
 
 

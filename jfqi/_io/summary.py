@@ -37,6 +37,8 @@ class Summary:
         columns: Each part, with the columns that play it.
         unused_columns: The others.
         label_columns: Those of the state, in the order in which their cells make its label.
+        categorical_columns: Those of the state that became a feature for each category.
+        columns_with_blanks: Those of the state that got a feature to mark their blanks.
     """
 
     rows: int
@@ -56,6 +58,8 @@ class Summary:
     columns: tuple[tuple[str, tuple[str, ...]], ...]
     unused_columns: tuple[str, ...]
     label_columns: tuple[str, ...] | None
+    categorical_columns: tuple[str, ...] = ()
+    columns_with_blanks: tuple[str, ...] = ()
 
     def lines(self) -> list[tuple[str, str]]:
         """Headings and their text, for a person to read."""
@@ -69,6 +73,8 @@ class Summary:
             "episodes": self.episodes and f"{self.episodes:,}, with mean undiscounted return {self.mean_return:.6g}",
             "endings": f"{self.endings:,}",
             "states": f"{self.states:,} labels" if self.states else f"vectors of {self.features:,} feature(s)",
+            "categories in": quoted(self.categorical_columns),
+            "blanks in": quoted(self.columns_with_blanks),
             "actions": f"{self.actions:,}",
             "untried pairs": self.states and f"{self.untried_pairs:,}",
             "assumed terminal": self.assumed_terminal

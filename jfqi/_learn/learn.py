@@ -17,8 +17,9 @@ from jfqi._io.summary import Log
 from jfqi._learn import storage
 from jfqi._learn.estimate import Estimate
 from jfqi._learn.fingerprint import fingerprint
+from jfqi._learn.fitted import FittedPolicy
 from jfqi._learn.lookup import LookupPolicy
-from jfqi._learn.policy import FittedPolicy, Method, Policy, restore
+from jfqi._learn.policy import Method, Policy, restore
 from jfqi._learn.tabular import LearnedTable, learn_table
 from jfqi._model.counts import count
 from jfqi._model.data import Dataset, require_log

@@ -9,15 +9,14 @@ from typing import Any, ClassVar, Self
 
 import numpy as np
 
-from jfqi._base import Array, InputError, record, static
+from jfqi._base import Array, record, static
 from jfqi._base.writing import write_whole
-from jfqi._fqi.result import Fit
 from jfqi._fqi.status import Status
 from jfqi._io.files import FilePath
 from jfqi._learn import storage
 from jfqi._learn.estimate import Estimate
 from jfqi._model import policy as rules
-from jfqi._model.labels import Frame, Labels, Names
+from jfqi._model.labels import Labels, Names
 
 
 @dataclasses.dataclass(frozen=True)
@@ -64,9 +63,10 @@ class Policy(rules.Policy):
 
         Args:
             rows: State labels, or a frame, a dict of columns or a list of dicts with the log's state columns.
-                One label, or one dict of cells, is a single row. Whole numbers are labels, never ids.
-            exact_labels: Whether a label that only resembles one of the log's is a new state. Otherwise 07 is 7,
-                and Low for low is refused.
+                One label, or one dict of cells, is a single row. Whole numbers are labels, never ids. For features,
+                an array `[m, d]` or one vector takes the place of labels.
+            exact_labels: Whether a label or category that only resembles one of the log's is a new one. Otherwise
+                07 is 7, and Low for low is refused.
         """
 
     @abstractmethod
@@ -120,35 +120,3 @@ def restore(kind: type[Policy], contents: storage.Contents) -> Policy:
         if Estimate.__annotations__[name] is float:
             fields[name] = math.nan if value is None else float(value)
     return kind._restored(contents, Estimate(**fields), method)
-
-
-@record
-class FittedPolicy(Policy):
-    """The greedy policy of a regressor that was fitted to features."""
-
-    fit: Fit
-
-    def act(self, rows: Any, *, exact_labels: bool = False) -> Any:
-        states, is_single = self._states(rows)
-        return self._named(self.fit.act(states), is_single)
-
-    def values(self, rows: Any, *, exact_labels: bool = False) -> Any:
-        states, is_single = self._states(rows)
-        values = self.fit.values(states)
-        return float(values[0]) if is_single else values
-
-    def choose(self, states: Array) -> Array:
-        return self.fit.choose(states)
-
-    def _contents(self) -> storage.Contents:
-        raise InputError("A policy for states that are features cannot be saved; one for states that are labels can.")
-
-    def _states(self, rows: Any) -> tuple[Any, bool]:
-        """Rows as `Fit` takes them, and whether there was a single one: a vector, or a dict of numbers."""
-        if isinstance(rows, dict) and not any(map(np.ndim, rows.values())):
-            return {name: [cell] for name, cell in rows.items()}, True
-        if isinstance(rows, Frame | dict):
-            return rows, False
-        if isinstance(rows, list) and rows and isinstance(rows[0], dict):
-            return {name: [row[name] for row in rows] for name in rows[0]}, False
-        return np.atleast_2d(rows), np.ndim(rows) < 2

@@ -8,24 +8,15 @@ A bare array or function is always in the ids of whatever it is passed with.
 import dataclasses
 import functools
 import re
-import unicodedata
 from collections.abc import Iterable, Iterator
 from typing import Any, Protocol, Self, runtime_checkable
 
 import numpy as np
 
 from jfqi._base import Array, ArrayLike, Flag, InputError, Int, checks
-from jfqi._base.errors import quoted
 from jfqi._base.precision import annotate, is_concrete, namespace, note_on
-
-
-def label_key(label: object) -> str:
-    """What makes labels the same: their text, with accents composed and 1.0 as 1."""
-    text = str(label).strip()
-    whole = re.fullmatch(r"(-?[0-9]+)(\.0+)?", text)
-    if whole is None:
-        return unicodedata.normalize("NFC", text)
-    return "0" if whole[1] == "-0" else whole[1]
+from jfqi._model.encoding import Encoding
+from jfqi._model.spelling import label_key
 
 
 @dataclasses.dataclass(frozen=True)
@@ -91,14 +82,21 @@ class Labels:
         states: `states[i]` is the label of state i.
         actions: Likewise.
         features: The name of each feature.
+        encoding: How the log's state columns became those features; None if each is a column of numbers.
     """
 
     states: Names = dataclasses.field(default_factory=Names)
     actions: Names = dataclasses.field(default_factory=Names)
     features: tuple[str, ...] = ()
+    encoding: Encoding | None = None
 
     def __repr__(self) -> str:
         return f"Labels({len(self.states)} states, {len(self.actions)} actions, {len(self.features)} features)"
+
+    @property
+    def state_columns(self) -> Encoding:
+        """The user's columns behind the features; none if those have no names."""
+        return self.encoding or Encoding.of_numbers(self.features)
 
     def state(self, state: Any) -> Any:
         """An id's label, or features as they are."""
@@ -110,7 +108,7 @@ class Labels:
     def states_in(self, other: "Labels", states: Array, owner: str, needed: Flag = np.True_) -> Array:
         """Ids `[m]` or features `[m, d]` as `other` has them. A state that it lacks is -1, or refused if `needed`."""
         if states.ndim == 2:
-            return states[:, self._columns_for(other, states.shape[1], owner)]
+            return self._features_for(other, states, owner)
         if self.states.labels == other.states.labels:
             return states
         count = len(self.states) or int(np.max(states)) + 1
@@ -121,12 +119,13 @@ class Labels:
         )
         return ids
 
-    def _columns_for(self, other: "Labels", width: int, owner: str) -> Int[np.ndarray, " d"]:
-        if not (self.features and other.features):
-            return np.arange(width)
-        if missing := [name for name in other.features if name not in self.features]:
-            raise InputError(f"{owner} needs the features {quoted(missing)}, but there are {quoted(self.features)}.")
-        return np.array([self.features.index(name) for name in other.features])
+    def _features_for(self, other: "Labels", features: Array, owner: str) -> Array:
+        if not (self.features and other.features) or self.state_columns == other.state_columns:
+            return features
+        # Features that were copied out of a log keep their names, but not its encoding.
+        if None in (self.encoding, other.encoding) and set(self.features) == set(other.features):
+            return features[:, np.array([self.features.index(name) for name in other.features])]
+        return self.state_columns.features_for(other.state_columns, features, owner)
 
     def arrange(self, name: str, table: ArrayLike, shape: tuple[int, int], needed: Flag, fill: float) -> ArrayLike:
         """A table in these ids. If it has labels of its own, it must hold the `needed` pairs; others get `fill`."""
