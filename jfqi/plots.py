@@ -5,8 +5,8 @@ from typing import Any
 import numpy as np
 
 from jfqi._base import ArrayLike, InputError
-from jfqi._base.checks import as_numbers, optional_import, require_type
-from jfqi._replicate.complexity import SampleComplexity
+from jfqi._base.checks import as_numbers, optional_import, require_shape, require_type
+from jfqi._replicate.complexity import NO_SIZE, NOT_FQI, SampleComplexity
 from jfqi._replicate.replication import Replication
 from jfqi._theory.analysis import Analysis
 from jfqi._theory.coverage import Coverage
@@ -21,7 +21,8 @@ _SHARP = "#1b7f3b"
 _QUIET = "#707070"
 # Below this share of a plot's largest number, a value is rounding, and a log scale would make too much of it.
 _ROUNDING = 1e-13
-_MOST_MARKERS = 200
+_MOST_MARKERS = 40
+_MOST_TICKS = 7
 
 
 def error_by_iteration(analysis: Analysis, ax: Any = None) -> Any:
@@ -31,15 +32,16 @@ def error_by_iteration(analysis: Analysis, ax: Any = None) -> Any:
     errors = analysis.errors
     steps = np.arange(1, len(errors.total) + 1)
     scale = max(errors.distance.max(), errors.total.max())
+    marked = np.unique(np.geomspace(1, len(steps), _MOST_MARKERS).round().astype(int) - 1)
     for values, label, style in (
-        (errors.distance, "distance to Q*", {"color": _QUIET}),
+        (errors.distance, f"distance to {_aim(analysis)}", {"color": _QUIET}),
         (errors.total, "step error", {"color": _MEASURED, "linewidth": 3, "markersize": 9}),
         (errors.estimation, "its estimation part", {"color": "#2a9d8f", "linestyle": "--"}),
         (errors.approximation, "its approximation part", {"color": "#8e6bb8", "linestyle": ":"}),
     ):
         shown = np.where(values > _ROUNDING * scale, values, 0)
         label += " (0)" * (not shown.any())
-        ax.plot(steps, shown, label=label, marker=".", markevery=slice(_MOST_MARKERS), **style)
+        ax.plot(steps, shown, label=label, marker=".", markevery=marked.tolist(), **style)
     if 0 < analysis.radius.best < np.inf:
         ax.axhline(analysis.radius.best, color=_PROMISED, label="bound on the step error")
     _log_scale_with_zero(ax)
@@ -69,7 +71,7 @@ def error_by_size(replication: Replication, ax: Any = None) -> Any:
         low, median, high = np.quantile(steps, [0.05, 0.5, 0.95], axis=1)
         ax.plot(n, median, "o-", color=_MEASURED, markersize=4, label="largest step error, median")
         ax.fill_between(n, low, high, color=_MEASURED, alpha=0.2, linewidth=0, label="its 5% to 95%")
-    ax.plot(n, replication.rms[order], ".:", color="black", label=f"RMS distance to Q*{slope}")
+    ax.plot(n, replication.rms[order], ".:", color="black", label=f"RMS distance to {_aim(replication)}{slope}")
     ax.set_xscale("log")
     _log_scale_with_zero(ax)
     ax.legend(fontsize="small", frameon=False)
@@ -90,14 +92,16 @@ def sample_complexity(found: SampleComplexity, ax: Any = None) -> Any:
     ax.fill_between(found.n, *found.band, color=_MEASURED, alpha=0.2, linewidth=0, label=confidence)
     if right > found.n[-1]:
         ax.plot(found.n[-1], found.failures[-1], "s", color=_MEASURED, label="largest log that was drawn")
-    for name, rows, curve, line, colour in (
-        ("sharp bound", found.guaranteed, found.guaranteed_curve, "-", _SHARP),
-        ("textbook bound", found.theory, found.theory_curve, "--", _PROMISED),
+    textbook_lack = "only for FQI" if found.refusal == NOT_FQI else "no size is enough"
+    sharp_lack = textbook_lack if found.refusal in (NOT_FQI, NO_SIZE) else "the class is too large"
+    for label, curve, line, colour in (
+        (_with_rows("sharp bound", found.guaranteed, sharp_lack), found.guaranteed_curve, "-", _SHARP),
+        (_with_rows("textbook bound", found.theory, textbook_lack), found.theory_curve, "--", _PROMISED),
     ):
         known = curve < np.inf
         chances = np.concatenate([[1], found.chances[known]])
         sizes = np.concatenate([[1], curve[known], [max(right, curve[known].max(initial=1))]])
-        ax.plot(sizes, np.append(chances, chances[-1]), line, color=colour, label=_with_rows(name, rows, "none"))
+        ax.plot(sizes, np.append(chances, chances[-1]), line, color=colour, label=label)
     ax.axhline(found.delta, color=_QUIET, linestyle=":", label=f"δ = {found.delta:g}")
     ax.set(xscale="log", xlim=(0.8, right))
     _log_scale_with_zero(ax, found.delta / 5)
@@ -109,7 +113,7 @@ def sample_complexity(found: SampleComplexity, ax: Any = None) -> Any:
 def ladder(analysis: Analysis, ax: Any = None) -> Any:
     """The proof's rungs. A long step between two bars is an inequality that gives much away."""
     require_type("analysis", analysis, Analysis)
-    ax = _axes(ax, "From the true loss to its guarantee", "loss, or bound on it", "")
+    ax = _axes(ax, "From the true loss to the textbook's guarantee", "loss, or bound on it", "")
     values = analysis.ladder
     finite = np.nan_to_num(np.append(values, [analysis.worst_loss, analysis.sharp_bound]), posinf=0)
     marks = finite[finite > _ROUNDING * finite.max()] if finite.max() > 0 else np.ones(1)
@@ -125,7 +129,7 @@ def ladder(analysis: Analysis, ax: Any = None) -> Any:
         side = "right" if value == np.inf else "left"
         ax.text(ends[rung], rung, f" {text}", va="center", ha=side, fontsize="small", path_effects=halo)
     if 0 < analysis.worst_loss < np.inf:
-        ax.axvline(analysis.worst_loss, color=_QUIET, alpha=0.4, zorder=0, label="vacuous from here")
+        ax.axvline(analysis.worst_loss, color=_QUIET, alpha=0.4, zorder=0, label="worst possible loss")
     if analysis.sharp is not None and analysis.sharp_bound < np.inf:
         label = f"sharp guarantee, {round_up(float(analysis.sharp_bound)):.3g}"
         ax.axvline(max(analysis.sharp_bound, left), color=_SHARP, linewidth=2.5, clip_on=False, zorder=2.6, label=label)
@@ -151,16 +155,17 @@ def coverage(coverage: Coverage, ax: Any = None) -> Any:
     top = 1.3 * (upper.max() or 1)
     if missing.any():
         ax.plot(np.flatnonzero(missing), np.full(missing.sum(), top / 1.2), "x", color=_PROMISED, label="no data")
-    ax.set_ylim(0, top)
+    ax.set(xlim=edges[[0, -1]], ylim=(0, top))
     ax.locator_params(axis="x", integer=True)
     ax.legend(fontsize="small", frameon=False)
     return ax
 
 
-def loss_matrix(losses: ArrayLike, ax: Any = None) -> Any:
+def loss_matrix(losses: ArrayLike, ax: Any = None, *, places: tuple[ArrayLike, ArrayLike] | None = None) -> Any:
     """A matrix `[M, N]` from `empirical_loss` or `population_loss`, with each target's argmin marked.
 
-    The colour is the loss above the least in its row, since only that decides the fit.
+    The colour is the loss above the least in its row, since only that decides the fit. For a part of a class,
+    `places` gives the numbers of its targets and of its members.
     """
     losses = as_numbers("The result of jfqi.empirical_loss", losses, np.float64)
     if losses.ndim != 2 or losses.size == 0 or not np.isfinite(losses).all():
@@ -173,10 +178,25 @@ def loss_matrix(losses: ArrayLike, ax: Any = None) -> Any:
     ax.plot(losses.argmin(1), np.arange(len(losses)), ".", color=_PROMISED, markersize=4)
     ax.figure.colorbar(image, ax=ax, label="loss above the least")
     ax.locator_params(integer=True)
+    if places is not None:
+        for axis, given, size in zip((ax.yaxis, ax.xaxis), places, losses.shape, strict=True):
+            numbers = as_numbers("places", given)
+            require_shape("places", numbers, (size,), "one number for each target, or member")
+            ticks = np.unique(np.linspace(0, size - 1, _MOST_TICKS).round().astype(int))
+            axis.set_ticks(ticks, numbers[ticks])
+            if numbers[-1] >= size:
+                axis.set_label_text(f"{axis.get_label_text()} ({size} are shown)")
     return ax
 
 
-def page(analysis: Analysis, replication: Replication | None = None, losses: Any = None, *, title: str = "") -> Any:
+def page(
+    analysis: Analysis,
+    replication: Replication | None = None,
+    losses: Any = None,
+    *,
+    places: tuple[ArrayLike, ArrayLike] | None = None,
+    title: str = "",
+) -> Any:
     """All the pictures on one Matplotlib figure, which needs no display. Save it with `savefig`."""
     figure = optional_import("matplotlib.figure", "plot").Figure(figsize=(11, 10), layout="constrained")
     top, middle, bottom = figure.subfigures(3, 1, height_ratios=(1.1, 1.15, 0.9))
@@ -188,16 +208,21 @@ def page(analysis: Analysis, replication: Replication | None = None, losses: Any
     if replication is not None:
         error_by_size(replication, upper[1])
     if losses is not None:
-        loss_matrix(losses, lower[1])
+        loss_matrix(losses, lower[1], places=places)
     if title:
         figure.suptitle(title, parse_math=False, usetex=False, fontweight="bold")
     return figure
 
 
+def _aim(result: Analysis | Replication) -> str:
+    return "$Q^π$" if result.assumptions.evaluates else "Q*"
+
+
 def _with_rows(name: str, rows: float, otherwise: str) -> str:
     if rows == np.inf:
         return f"{name}: {otherwise}"
-    return f"{name}: {rows:,.0f} rows" if rows < 1e7 else f"{name}: {rows:.2g} rows"
+    count = f"{rows:,.0f}" if rows < 1e7 else f"{round_up(rows):.3g}"
+    return f"{name}: {count} {'row' if rows == 1 else 'rows'}"
 
 
 def _log_scale_with_zero(ax: Any, least: float | None = None) -> None:

@@ -10,6 +10,7 @@ import pytest
 
 import jfqi
 from jfqi._cli import main
+from tests import oracles
 from tests.instances import trap
 
 TRAP = "state,action,next_state,probability,reward,done\n$a$\x1b,quit,$a$\x1b,1,1,1\n$a$\x1b,stay,$a$\x1b,1,0.5,0\n"
@@ -46,7 +47,7 @@ sys.exit(main(["analyze"]))
     for phrase in ("closure holds", "inherent Bellman error", "path members", "suboptimality 0:", "main risk"):
         assert phrase in words
     assert words.startswith("On this log FQI finds an optimal policy.")
-    assert "on 10,000 rows, except with probability 0.05, the loss is at most 0. It is not vacuous." in words
+    assert "on 10,000 rows, except with probability 0.05, the loss is at most 0. Textbook" in words
 
 
 def test_a_model_file_and_a_class_file(analyze):
@@ -63,6 +64,24 @@ def test_a_model_file_and_a_class_file(analyze):
     words = " ".join(analyze("trap.csv --gamma 0.9 --class F.npy --iterations 5")[1].split())
     for phrase in ("closure fails", "state $a$\\x1b at time 0", "suboptimality 4:", "That is vacuous", "No number of"):
         assert phrase in words
+    assert "it needs more iterations and a class that is nearer to closed." in words
+    assert "it needs a class that" in " ".join(analyze("trap.csv --gamma 0.9 --class F.npy")[1].split())
+
+
+def test_the_figure_marks_what_fqi_picks_from_the_whole_class(analyze, monkeypatch):
+    F = np.random.default_rng(0).uniform(0, 5, (300, 1, 2))
+    np.save("many.npy", F)
+    figures = []
+    monkeypatch.setattr("jfqi._cli.analyze._replicate", lambda *_: None)
+    monkeypatch.setattr("jfqi._cli.analyze._write", lambda folder, text, figure: figures.append(figure))
+    monkeypatch.setattr("jfqi.plots._MOST_TICKS", 300)
+    analyze("trap.csv --gamma 0.9 --class many.npy --iterations 5 --rows 1e15 --no-sharp --out a")
+    ax = figures[0].axes[-2]
+    members, targets = (
+        np.array([int(tick.get_text()) for tick in axis.get_ticklabels()]) for axis in (ax.xaxis, ax.yaxis)
+    )
+    picks = oracles.distances(F, F[targets], trap()[0]).argmin(1)
+    assert members[ax.lines[0].get_xdata()].tolist() == picks.tolist()
 
 
 def test_gymnasium_at_gamma_one(analyze):

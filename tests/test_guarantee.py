@@ -229,7 +229,10 @@ def test_a_large_class_is_refused_unread():
         ({"episodic": True}, "pass rho"),
         ({"policy": [2]}, "action 2"),
         ({"init": [[np.inf, 0]]}, "finite"),
-        ({"mdp": GUESSES, "F": ARMS}, "must be a jfqi.MDP"),
+        ({"mdp": GUESSES, "F": ARMS}, r"the order is guarantee\(F, mdp"),
+        ({"mdp": GUESSES}, "must be a jfqi.MDP"),
+        ({"F": jfqi.regressors.Table()}, "not a finite class"),
+        ({"episodic": "no"}, "True or False"),
     ],
 )
 def test_bad_input(change, message):
@@ -273,3 +276,25 @@ def test_the_sample_complexity_of_a_grid_and_of_an_algorithm():
     own = jfqi.sample_complexity(KEY, GUESSES, ARMS, 0.05, algorithm=wary, repeats=512)
     assert 90 < own.lower <= 100 <= own.observed == own.upper < 110
     assert own.guaranteed == own.theory == np.inf
+
+
+def test_a_hump_of_failures_between_the_first_sizes_is_found():
+    def stumbling(F, counts, gamma):
+        """It fails on 3.8% of the logs of 16 rows, and on all logs of 17 to 40."""
+        n = counts.visits.sum()
+        return 1 - ((n == 16) & (counts.visits[0, 0] <= 4) | (n > 16) & (n <= 40)).astype(int)
+
+    found = jfqi.sample_complexity(KEY, GUESSES, ARMS, 0.05, algorithm=stumbling)
+    assert found.lower <= 41 <= found.observed <= found.upper <= 64
+    assert (found.band[1, found.n >= found.upper] <= 0.05).all()
+
+
+def test_the_sample_complexity_of_an_evaluation():
+    # The estimate is 1 or 0.6, and the wrong one wins if at least 80% of the pulls pay.
+    F = np.array([[[1, 0.5]], [[0.6, 0.5]]])
+    found = jfqi.sample_complexity(KEY, F, ARMS, 0.1, iterations=1, policy=[0], rho=[[1, 0]])
+    rate = 0.8 * math.log(0.8 / 0.6) + 0.2 * math.log(0.2 / 0.4)
+    assert found.guaranteed == math.ceil(math.log(20) / rate)
+    exact = stats.binom.sf(0.8 * found.n - 0.01, found.n, 0.6)
+    untied = found.n % 5 > 0
+    assert ((found.band[0] <= exact) & (exact <= found.band[1]))[untied].all()

@@ -140,7 +140,7 @@ def test_the_errors_of_a_linear_class_add_in_squares():
     assert errors.estimation.min() > 0 and not result.realizability.realizable
     assert (np.diff(result.ladder[:8]) >= -TINY).all() and result.bound == result.sharp_bound == np.inf
     assert_allclose(jfqi.fqi(Linear(features), jfqi.count(data), 0.5, 3).q, result.fit.q)
-    with pytest.raises(jfqi.InputError, match="needs a finite class"):
+    with pytest.raises(jfqi.InputError, match="not a finite class"):
         jfqi.analyze(mdp, KNN(), data, iterations=3)
 
 

@@ -15,7 +15,7 @@ from jfqi import MDP, Dataset
 from jfqi._replicate import replication
 from jfqi._replicate.draws import Multinomial, Quantiles, possible_rows
 from tests import oracles
-from tests.instances import cyc, random_mdp
+from tests.instances import cyc, random_mdp, random_policy
 
 KEY = jax.random.key(0)
 
@@ -105,6 +105,29 @@ def test_every_run_agrees_with_fqi_by_the_definition(kind, monkeypatch):
         assert error**2 == pytest.approx(distances[path[:-1], path[1:]].max())
 
 
+def test_a_fixed_policy_is_evaluated_by_the_definition(monkeypatch):
+    mdp = random_mdp(3, 2, 2, 0.7, branching=2, endings=True)
+    policy = random_policy(0, mdp)
+    grid = jfqi.GridClass(np.array([-0.9, -0.2, 0.4, 1.1]), np.arange(2), 2)
+    F = np.asarray(grid.stack(), np.float64)
+    drawn, draw = [], Multinomial.draw
+    monkeypatch.setattr(Multinomial, "draw", lambda *arguments: drawn.append(draw(*arguments)) or drawn[-1])
+    options = {"iterations": 3, "repeats": 8, "policy": policy}
+    runs = jfqi.replicate(KEY, mdp, F, 60, **options)
+    rows, _ = possible_rows(mdp, np.full((2, 2), 0.25))
+    columns = (*np.divmod(rows.pair, 2), rows.reward, rows.next_state, rows.done)
+    truth = mdp.start @ oracles.policy_values(mdp, policy)
+    for counts, loss in zip(drawn[0], runs.suboptimality[0], strict=True):
+        data = Dataset(*(np.repeat(column, counts.astype(int)) for column in columns))
+        f = np.zeros((2, 2))
+        for _ in range(3):
+            f = F[oracles.losses(F, f[None], data, 0.7, policy).argmin()]
+        assert loss == pytest.approx(abs(mdp.start @ (f * policy).sum(1) - truth))
+    unlisted = jfqi.replicate(KEY, mdp, grid, 60, **options)
+    np.testing.assert_allclose(unlisted.suboptimality, runs.suboptimality)
+    np.testing.assert_allclose(unlisted.step_error, runs.step_error)
+
+
 def test_near_ties_are_settled_beyond_the_products_rounding():
     mdp = MDP.from_outcomes([0], [0], [0], [1], [1000.0], [True], gamma=0.5)
     other = MDP.from_outcomes([0], [0], [0], [1], [1000.0], gamma=0.999)
@@ -159,6 +182,8 @@ for other in runs[1:]:
         ({"repeats": 10**9}, "over the limit"),
         ({"mesh": 8}, "mesh must be"),
         ({"key": 0}, "key must be"),
+        ({"iterations": None}, "Pass iterations"),
+        ({"algorithm": lambda F, counts: 0}, "must be a function"),
         ({"F": np.full((1, 2, 2), np.nan)}, r"F\[0, 0, 0\] is nan"),
     ],
 )

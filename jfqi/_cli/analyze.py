@@ -19,8 +19,9 @@ from jfqi._classes.orbits import closed_class
 from jfqi._cli import report
 from jfqi._cli.inputs import MODEL, add_reading_options, load_model, refuse_options
 from jfqi._cli.output import printable
-from jfqi._exact import empirical_loss
+from jfqi._exact import empirical_loss, empirical_update
 from jfqi._io.files import DAMAGED_HEADER
+from jfqi._model.counts import Counts
 from jfqi._model.mdp import MDP, as_rho
 from jfqi._replicate.draws import MAX_DRAWS, draw_counts
 from jfqi._replicate.experiment import MAX_CLASS_ENTRIES
@@ -36,7 +37,7 @@ _MOST_ITERATIONS = 2000
 _LEFT_OVER = 1e-6
 _FIGURE_SIZES = 7
 _FIGURE_WORK = 2e10
-_FIGURE_MEMBERS = 96
+_FIGURE_TARGETS = 48
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -99,9 +100,12 @@ def run(arguments: argparse.Namespace) -> None:
     )
     facts = report.facts(analysis, mdp, name=name, members=len(F), origin=origin, seed=arguments.seed)
     if arguments.out is not None:
-        first = F[:_FIGURE_MEMBERS]
-        pictures = _replicate(mdp, F, analysis, arguments.seed), empirical_loss(first, first, counts, mdp.gamma)
-        _write(arguments.out, to_json(facts), plots.page(analysis, *pictures, title=printable(report.headline(facts))))
+        replication = _replicate(mdp, F, analysis, arguments.seed)
+        targets, members = _places_to_draw(mdp, F, counts)
+        losses = empirical_loss(F[members], F[targets], counts, mdp.gamma)
+        title = printable(report.headline(facts))
+        figure = plots.page(analysis, replication, losses, places=(targets, members), title=title)
+        _write(arguments.out, to_json(facts), figure)
     print(to_json(facts) if arguments.json else report.words(facts))
 
 
@@ -173,6 +177,13 @@ def _replicate(mdp: MDP, F: QStack, analysis: Analysis, seed: int) -> Replicatio
     )
     key = jax.random.key(seed)
     return replicate(key, mdp, F, sizes.round(), iterations=iterations, repeats=repeats, delta=float(analysis.delta))
+
+
+def _places_to_draw(mdp: MDP, F: QStack, counts: Counts) -> tuple[np.ndarray, np.ndarray]:
+    """Targets from all over the class, and members that include FQI's pick for each, so that the minima are true."""
+    targets = np.unique(np.linspace(0, len(F) - 1, _FIGURE_TARGETS).round().astype(int))
+    picks = np.asarray(empirical_update(F, F[targets], counts, mdp.gamma).index)
+    return targets, np.union1d(targets, picks)
 
 
 def _write(folder: Path, text: str, figure: Any) -> None:

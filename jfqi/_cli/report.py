@@ -145,11 +145,11 @@ def _outcome(facts: dict[str, Any]) -> dict[str, str]:
     shown = fresh if len(fresh) <= 2 * _PATH_ENDS else [*fresh[:_PATH_ENDS], "...", *fresh[-_PATH_ENDS:]]
     j = int(np.argmax(errors["total"]))
     return {
-        "path": f"members {', '.join(shown)}: {ending} ({facts['iterations']:,} iterations)",
+        "path": f"members {', '.join(shown)}: {ending} within {facts['iterations']:,} iterations",
         "step error": f"largest at iteration {j + 1}: {number(errors['total'][j])} (estimation "
         f"{number(errors['estimation'][j])}, approximation {number(errors['approximation'][j])}); "
         f"its bound is {at_most(facts['radius']['best'])}",
-        "deviation": f"no loss is more than {at_most(facts['deviation'])} from its mean; "
+        "deviation": f"no fit's squared error is more than {at_most(facts['deviation'])} from its mean; "
         f"Hoeffding's bound is {at_most(facts['deviation_bound'])}",
         "suboptimality": f"{number(facts['suboptimality'])}: the policy is worth {facts['value']:.6g}, "
         f"and the best {facts['optimal_value']:.6g}",
@@ -160,10 +160,10 @@ def _sharp(facts: dict[str, Any]) -> dict[str, str]:
     sharp = facts["sharp"]
     if sharp is None:
         return {}
-    entries = {
-        "last iterate": f"one of {len(sharp['members']):,} members, except with probability "
-        f"{at_most(sharp['failure'])}; the worst of them loses {at_most(sharp['loss'])}"
-    }
+    members = sharp["members"]
+    last = f"member {members[0]}" if len(members) == 1 else f"one of {len(members):,} members"
+    policy = "is optimal" if sharp["loss"] == 0 else f"loses at most {at_most(sharp['loss'])}"
+    entries = {"last iterate": f"{last}, whose policy {policy}, except with probability {at_most(sharp['failure'])}"}
     if step := sharp["step"]:
         source = "the first iterate" if step["source"] < 0 else f"member {step['source']}"
         entries["main risk"] = (

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import inspect
 from collections.abc import Callable
 from typing import Any, NamedTuple, NoReturn, Self, TypeAlias
 
@@ -51,6 +52,13 @@ def run_counted(setting: Setting, shared: Any, numbers: Array, job: Callable, op
         return job(option, shared, as_counts(setting.rows, number, setting.allowed, setting.labels), setting.gamma)
 
     return over_logs(run, (setting, shared), numbers, mesh)
+
+
+def require_algorithm(algorithm: Algorithm) -> None:
+    try:
+        inspect.signature(algorithm).bind("F", "counts", "gamma")
+    except TypeError as error:
+        raise InputError(f"algorithm must be a function (F, counts, gamma) -> index: {error}.") from None
 
 
 def run_algorithm(algorithm: Algorithm, members: QStack, counts: Counts, gamma: Scalar) -> Int[Array, ""]:
@@ -114,5 +122,6 @@ class _WatchedFitter(Fitter[Ending]):
 def fit_class(memory: int, shared: tuple, counts: Counts, gamma: Scalar) -> Ending:
     F, true, rho, first, iterations = shared
     counts = dataclasses.replace(counts, labels=Labels())
-    fitter = _WatchedFitter(F, Bellman.of(counts.as_mdp(gamma)), Norm.of(counts.rho, counts.allowed), true, rho, memory)
+    counted = Bellman.of(counts.as_mdp(gamma), shares=true.shares)
+    fitter = _WatchedFitter(F, counted, Norm.of(counts.rho, counts.allowed), true, rho, memory)
     return iterate_fits(fitter, fitter.start(first), iterations, None, memory, keep=False).iterate

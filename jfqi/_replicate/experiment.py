@@ -10,18 +10,19 @@ import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from jfqi._base import Array, ArrayLike, Float, InputError, Int, checks
+from jfqi._base import EPS, Array, ArrayLike, Float, InputError, Int, checks
 from jfqi._base.loops import distinct_rows, pad_rows, power_of_two
 from jfqi._base.progress import progress
-from jfqi._base.types import QStack
+from jfqi._base.types import QStack, QTable
 from jfqi._classes.attractors import greedy_returns
 from jfqi._exact import ClassLike
 from jfqi._fqi.functions import QLike, first_table
 from jfqi._grid.grid import GridClass
-from jfqi._model.bellman import Bellman, on_allowed
-from jfqi._model.mdp import MDP, as_rho, require_mdp
-from jfqi._planning.planning import loss_of, solve
-from jfqi._replicate.counted import Algorithm, Ending, Setting, fit_class, run_algorithm, run_counted
+from jfqi._model.bellman import Bellman, expected_values, on_allowed
+from jfqi._model.mdp import MDP, as_rho
+from jfqi._model.policy import PolicyLike, shares_if_any
+from jfqi._planning.planning import fixed_point, loss_of
+from jfqi._replicate.counted import Algorithm, Ending, Setting, fit_class, require_algorithm, run_algorithm, run_counted
 from jfqi._replicate.draws import Multinomial, possible_rows
 from jfqi._replicate.runs import Study, run_logs
 from jfqi._search.function_class import Stack
@@ -60,21 +61,24 @@ class Experiment:
         iterations: int | None,
         rho: ArrayLike | None,
         init: QLike | None,
+        policy: PolicyLike | None,
         algorithm: Algorithm | None,
         mesh: Mesh | None,
     ) -> None:
-        require_mdp(mdp)
-        checks.require_concrete("A replication draws its logs on the host", mdp, F, rho, init)
+        checks.require_concrete("A replication draws its logs on the host", mdp, F, rho, init, policy)
         if mesh is not None and not (isinstance(mesh, Mesh) and not mesh.is_multi_process):
             raise InputError(f"mesh must be a jax.sharding.Mesh of this process's devices; got {mesh!r}.")
-        if algorithm is not None and not callable(algorithm):
-            raise InputError(f"algorithm must be a function (F, counts, gamma) -> index; got {algorithm!r}.")
-        self.iterations = 1 if iterations is None and algorithm is not None else as_iterations(iterations)
+        if algorithm is not None:
+            require_algorithm(algorithm)
+        elif iterations is None:
+            raise InputError("Pass iterations, the number of fits that FQI makes, or an algorithm to run in its place.")
+        self.iterations = 1 if iterations is None else as_iterations(iterations)
         self.mdp = mdp
         self.law = as_rho(mdp, rho)[0]
         self.F = as_class(F, mdp.shape, labels=mdp.labels)
         self.first = first_table(init, mdp.allowed, mdp.labels)
-        self.optimum = solve(mdp)
+        self.shares = shares_if_any(mdp, policy)
+        self.truth = fixed_point(mdp, self.shares)
         self._algorithm = algorithm
         self._mesh = mesh
         self._rows, self._mass = possible_rows(mdp, self.law)
@@ -105,9 +109,18 @@ class Experiment:
         return Runs(tables, (np.cumsum(is_chosen) - 1)[index], index, worst_step)
 
     def suboptimality(self, runs: Runs) -> Float[np.ndarray, "K R"]:
+        if self.shares is not None:
+            return self._estimate_errors(runs.tables, self.shares)[runs.which]
         every = np.arange(len(runs.tables))
-        losses = greedy_returns(self.mdp, Stack(runs.tables), every, lambda own: loss_of(self.mdp, self.optimum, own.v))
+        losses = greedy_returns(self.mdp, Stack(runs.tables), every, lambda own: loss_of(self.mdp, self.truth, own.v))
         return losses[runs.which]
+
+    def _estimate_errors(self, tables: QStack, shares: QTable) -> Float[np.ndarray, " _"]:
+        """|d₀ · V_f − J(π)|, where rounding counts as none."""
+        start = self.mdp.start
+        errors = np.abs(expected_values(tables, shares) @ start - self.truth.value)
+        rounding = (self.truth.rounding + 4 * EPS * expected_values(np.abs(tables), shares)) @ start
+        return np.where(errors > rounding, errors, 0)
 
     @functools.cached_property
     def _study(self) -> tuple[np.ndarray, Study]:
@@ -115,9 +128,8 @@ class Experiment:
         members = np.asarray(on_allowed(np.asarray(self._members), self.mdp.allowed))
         contenders = distinct_rows(members[:, self.law > 0])[0]
         tables = np.concatenate([members[contenders], self.first[None]])
-        return contenders, Study.of(
-            self.mdp, self.law, self._rows, tables, on_allowed(self.optimum.q, self.mdp.allowed)
-        )
+        centre = on_allowed(self.truth.q, self.mdp.allowed)
+        return contenders, Study.of(self.mdp, self.law, self._rows, tables, centre, self.shares)
 
     def _fit_listed(self, key: Array, sizes: np.ndarray, repeats: int) -> tuple[np.ndarray, np.ndarray]:
         contenders, study = self._study
@@ -135,7 +147,7 @@ class Experiment:
     def _fit_unlisted(self, key: Array, sizes: np.ndarray, repeats: int) -> Runs:
         entries = len(sizes) * repeats * self.law.size
         checks.require_at_most("The number of entries in all last iterates", entries, 2 * MAX_CLASS_ENTRIES)
-        shared = (self.F, Bellman.of(self.mdp), self.law, self.first, np.int32(self.iterations))
+        shared = (self.F, Bellman.of(self.mdp, shares=self.shares), self.law, self.first, np.int32(self.iterations))
         block = power_of_two(2**16 / len(self._mass), 4, 256)
         last: Ending = self._on_counts(key, sizes, repeats, block, fit_class, _LONGEST_CYCLE, shared)
         tables = np.asarray(on_allowed(last.table, self.mdp.allowed)).reshape(-1, *self.mdp.shape)

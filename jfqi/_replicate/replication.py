@@ -15,15 +15,18 @@ from jfqi._fqi.functions import QLike
 from jfqi._model.bellman import on_allowed
 from jfqi._model.graphs import transition_matrix
 from jfqi._model.mdp import MDP
+from jfqi._model.policy import PolicyLike
 from jfqi._replicate.counted import Algorithm
 from jfqi._replicate.experiment import Experiment
-from jfqi._sharp.guarantee import as_sizes
+from jfqi._sharp.guarantee import as_sizes, require_finite_problem
 from jfqi._theory.assumptions import Assumptions, measure, norms
 
 
 @record
 class Replication:
     """FQI on R independent logs for each of K sizes. Norms are under ρ.
+
+    With a `policy` π, `suboptimality` is the error of its estimated value, and Q^π stands for Q*.
 
     Attributes:
         n: The sizes.
@@ -71,6 +74,7 @@ def replicate(
     rho: ArrayLike | None = None,
     delta: float = 0.05,
     init: QLike | None = None,
+    policy: PolicyLike | None = None,
     algorithm: Algorithm | None = None,
     mesh: Mesh | None = None,
 ) -> Replication:
@@ -86,6 +90,7 @@ def replicate(
         rho: The law of the pairs, `[S, A]`; by default uniform over the allowed ones.
         delta: For the bounds, and for the slope's interval.
         init: f₀, as for `fqi`.
+        policy: Makes this fitted Q evaluation of a policy π. The loss of an iterate f is then |d₀ · V_f − J(π)|.
         algorithm: Takes the place of FQI: a jittable `(F, counts, gamma) -> index` of a member. It gets the stack
             `[N, S, A]` and the log's `Counts`, with x64 on. With the same key, all algorithms get the same logs.
         mesh: Spreads the logs over this process's devices. The results do not depend on it.
@@ -97,20 +102,21 @@ def replicate(
     """
     checks.require_concrete("A replication draws its logs on the host", key, n)
     checks.require_key(key)
+    require_finite_problem("replicate(key, mdp, F, n)", mdp, F)
     sizes = as_sizes(n)
     delta = checks.as_delta(delta)
     repeats = checks.as_count("repeats", repeats)
-    experiment = Experiment(mdp, F, iterations, rho, init, algorithm, mesh)
+    experiment = Experiment(mdp, F, iterations, rho, init, policy, algorithm, mesh)
     law = experiment.law
-    optimum = experiment.optimum
+    truth = experiment.truth
     runs = experiment.run(key, sizes, repeats)
-    known = measure(mdp, experiment.F, experiment.first, law)
-    q_star = on_allowed(optimum.q, mdp.allowed)
+    known = measure(mdp, experiment.F, experiment.first, law, shares=experiment.shares)
+    aim = on_allowed(truth.q, mdp.allowed)
     step_error = np.sqrt(runs.worst_step)
 
     # Where nothing is random, rounding is no error, and breaks no bound of 0.
-    rounding = 4 * EPS * np.abs(q_star) + (transition_matrix(mdp) @ optimum.rounding).reshape(mdp.shape)
-    error = norms((runs.tables - q_star) * (abs(runs.tables - q_star) > rounding), law)[runs.which]
+    rounding = 4 * EPS * np.abs(aim) + (transition_matrix(mdp) @ truth.rounding).reshape(mdp.shape)
+    error = norms((runs.tables - aim) * (abs(runs.tables - aim) > rounding), law)[runs.which]
     step_beyond_rounding = step_error - norms(rounding[None], law)
     suboptimality = experiment.suboptimality(runs)
     radius = known.radius(sizes, delta)

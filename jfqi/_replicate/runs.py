@@ -19,7 +19,7 @@ from jfqi._base.precision import dot, first_true
 from jfqi._base.types import QStack, QTable
 from jfqi._fqi.fitter import Fitter, Rules
 from jfqi._fqi.loop import iterate_fits
-from jfqi._model.bellman import state_values
+from jfqi._model.bellman import Bellman
 from jfqi._model.mdp import MDP
 from jfqi._model.outcomes import Outcomes
 from jfqi._search.problem import Nearest, nearer
@@ -58,8 +58,8 @@ class Study:
     listed: Float[Array, "N+1 length lines"] | None
 
     @classmethod
-    def of(cls, mdp: MDP, rho: QTable, rows: Outcomes, tables: QStack, centre: QTable) -> Self:
-        """`tables` holds the members, and then f₀."""
+    def of(cls, mdp: MDP, rho: QTable, rows: Outcomes, tables: QStack, centre: QTable, shares: QTable | None) -> Self:
+        """`tables` holds the members, and then f₀. `shares` is the policy to evaluate, if any."""
         size = len(rows.pair)
         packed = pack_lines(Entries(rows.pair, np.arange(size), np.ones(size), (rho.size, size)), most_padding=2)
         cell = packed.column
@@ -67,14 +67,14 @@ class Study:
         by_pair = None
         if packed.row is not None:
             by_pair = pack(Entries(packed.row, np.arange(lines), np.ones(lines), (rho.size, lines)), Use.BATCHES)
-        values = state_values(tables, mdp.allowed)
+        values = Bellman.of(mdp, Use.BATCHES, shares).values(tables)
         reward = rows.reward[cell].astype(np.float64)
         discount = np.where(rows.done[cell], 0, float(mdp.gamma))
         is_small = len(values) * cell.size <= _MOST_LISTED
         return cls(
             members=tables[:-1].reshape(-1, rho.size),
             values=values,
-            backups=backups_of(mdp, tables).reshape(-1, rho.size),
+            backups=backups_of(mdp, tables, shares).reshape(-1, rho.size),
             rho=rho.ravel(),
             centre=centre.ravel(),
             cell=cell,

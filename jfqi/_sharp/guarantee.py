@@ -12,6 +12,8 @@ from jfqi._base.progress import progress
 from jfqi._base.records import describe
 from jfqi._base.types import QTable
 from jfqi._exact import ClassLike
+from jfqi._fqi.custom import Regressor
+from jfqi._fqi.fitter import Learner
 from jfqi._fqi.fqi import MAX_ITERATIONS
 from jfqi._fqi.functions import QLike
 from jfqi._model.mdp import MDP, as_rho, require_mdp
@@ -100,12 +102,12 @@ def guarantee(
     >>> guarantee([[[0, 0.5]], [[1, 0.5]]], arms, [100, 1000], iterations=1).loss.round(6).tolist()
     [0.1, 0.0]
     """
-    require_mdp(mdp)
+    require_finite_problem("guarantee(F, mdp, n)", mdp, F)
     checks.require_concrete("The guarantee searches a graph on the host", F, mdp, n, rho, init, policy)
     sizes = as_sizes(n)
     delta = checks.as_delta(delta)
     iterations = as_iterations(iterations)
-    law = _episode_law(mdp, rho) if episodic else as_rho(mdp, rho)[0]
+    law = _episode_law(mdp, rho) if as_switch("episodic", episodic) else as_rho(mdp, rho)[0]
     with jax.core.eval_context(), progress(None, "proving", " batches") as bar:
         prover = Prover(F, mdp, iterations, law, init, policy, bar.update)
         found = [_at(prover, size, delta) for size in sizes.tolist()]
@@ -130,6 +132,21 @@ def _at(prover: Prover, n: int, delta: float) -> Guarantee:
         chance = float(chances(n, steps.rates[target, member]))
         step = Step(int(steps.source[target]), int(steps.index[member]), int(steps.index[steps.rival[target]]), chance)
     return Guarantee(n, prover.loss(cut), steps.index[cut.last], cut.failure(n), step, delta)
+
+
+def require_finite_problem(call: str, mdp: MDP, F: object) -> None:
+    """A model and a finite class. `call` shows their order, which is not the same in every function."""
+    if isinstance(F, MDP):
+        raise InputError(f"F is a model, where the class belongs; the order is {call}.")
+    require_mdp(mdp)
+    if isinstance(F, Learner | Regressor):
+        raise InputError(f"F is a {type(F).__name__}, not a finite class. `analyze` also takes regressors.Linear.")
+
+
+def as_switch(name: str, value: object) -> bool:
+    if not isinstance(value, bool | np.bool_):
+        raise InputError(f"{name} must be True or False; got {value!r}.")
+    return bool(value)
 
 
 def as_sizes(n: ArrayLike) -> Int[np.ndarray, " K"]:

@@ -6,14 +6,12 @@ import jax
 import numpy as np
 
 from jfqi import bounds
-from jfqi._base import EPS, ArrayLike, InputError, Scalar, checks
+from jfqi._base import EPS, ArrayLike, Scalar, checks
 from jfqi._base.errors import option
 from jfqi._base.precision import in_float64
 from jfqi._base.types import QTable
 from jfqi._classes.diagnosis import Realizability, check_realizability
 from jfqi._exact import ClassLike
-from jfqi._fqi.custom import Regressor
-from jfqi._fqi.fitter import Learner
 from jfqi._fqi.functions import QLike, first_table
 from jfqi._fqi.status import Status
 from jfqi._model.bellman import Bellman, expected_values, greedy, on_allowed
@@ -25,7 +23,7 @@ from jfqi._planning.dispatch import sparing_compilation
 from jfqi._planning.planning import fixed_point
 from jfqi._search.function_class import FunctionClass, Stack
 from jfqi._search.storage import as_class
-from jfqi._sharp.guarantee import Guarantee, guarantee
+from jfqi._sharp.guarantee import Guarantee, as_switch, guarantee, require_finite_problem
 from jfqi._sharp.steps import TooLarge, require_small
 from jfqi._theory.assumptions import Assumptions, measure, norms
 from jfqi._theory.evidence import Evidence, examine
@@ -87,13 +85,14 @@ def analyze(
             were put in an order that looks like trajectories.
         sharp: Whether to work out the sharp guarantee; by default, unless that would take long.
     """
-    require_mdp(mdp)
     checks.require_concrete("The analysis branches on its values", mdp, F, data, rho, init, behaviour, policy)
     learner = _as_learner(F, mdp)
     members = learner if isinstance(learner, FunctionClass) else None
     delta = checks.as_delta(delta)
     iterations = checks.as_count("iterations", iterations)
     checks.require_at_most("iterations", iterations, MAX_ITERATIONS)
+    independent = as_switch("independent", independent)
+    sharp = None if sharp is None else as_switch("sharp", sharp)
     gamma = float(mdp.gamma)
     shares = shares_if_any(mdp, policy)
     evidence = examine(mdp, data, rho, behaviour, horizon, independent, reward_range)
@@ -160,9 +159,9 @@ def analyze(
 
 def _as_learner(F: ClassLike | Linear, mdp: MDP) -> FunctionClass | Linear:
     if isinstance(F, Linear):
+        require_mdp(mdp)
         return F
-    if isinstance(F, Learner | Regressor):
-        raise InputError(f"F is a {type(F).__name__}, but the analysis needs a finite class or regressors.Linear.")
+    require_finite_problem("analyze(mdp, F, data)", mdp, F)
     members = as_class(F, mdp.shape, labels=mdp.labels)
     if type(members) is not Stack or jax.default_backend() != "cpu":
         return members

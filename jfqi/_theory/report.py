@@ -129,10 +129,11 @@ def _outcome(run: Analysis) -> str:
     loss = number(run.suboptimality)
     worst = number(run.worst_loss)
     if run.assumptions.evaluates:
-        return f"{data} the estimate is {run.value:.6g} and the truth {run.optimal_value:.6g}: a loss of {loss}."
+        found = f"{data} the estimate is {run.value:.6g} and the truth {run.optimal_value:.6g}: a loss of {loss}."
+        return found if run.worst_loss == np.inf else f"{found} The worst member's estimate is off by {worst}."
     found = "FQI finds an optimal policy" if run.suboptimality == 0 else f"FQI's policy loses {loss}"
     scale = "the worst has no finite value" if run.worst_loss == np.inf else f"the worst loses {worst}"
-    return f"{data} {found}. The best is worth {run.optimal_value:.6g}, and {scale}."
+    return f"{data} {found}. The best policy is worth {run.optimal_value:.6g}, and {scale}."
 
 
 def _sharp(run: Analysis) -> str:
@@ -140,11 +141,9 @@ def _sharp(run: Analysis) -> str:
         return f"No sharp guarantee: {run.sharp_refusal}."
     if run.sharp is None:
         return "Nothing is random, so that loss is certain."
-    logs = f"on {run.n:,.0f} {'episodes' if run.episodic else 'rows'}, except with probability {run.delta:g}"
+    logs = f"on {run.n:,.0f} {_unit(run)}{'s' * (run.n != 1)}, except with probability {run.delta:g}"
     claim = f"Sharp guarantee: {logs}, the loss is at most {at_most(run.sharp_bound)}."
-    if run.worst_loss == 0:
-        return claim
-    return f"{claim} {'That is vacuous' if run.sharp_vacuous else 'It is not vacuous'}."
+    return f"{claim} {_vacuous(run)}" if run.sharp_vacuous and run.worst_loss > 0 else claim
 
 
 def _textbook(run: Analysis) -> str:
@@ -153,14 +152,29 @@ def _textbook(run: Analysis) -> str:
     if run.refusals:
         return f"No textbook guarantee: {'; '.join(run.refusals)}."
     claim = f"Textbook guarantee: the loss is at most {at_most(run.bound)}."
-    if not run.vacuous:
-        return f"{claim} It is not vacuous."
-    if run.worst_loss == 0:
-        return f"{claim} No answer has any loss."
+    if not run.vacuous or run.worst_loss == 0:
+        return claim
+    return f"{claim} {_vacuous(run)} {_mend(run)}"
+
+
+def _vacuous(run: Analysis) -> str:
+    return f"That is vacuous: no {'member' if run.assumptions.evaluates else 'policy'} loses more."
+
+
+def _mend(run: Analysis) -> str:
+    """What the textbook's bound lacks, to come below the worst loss."""
     rows = run.rows_needed(float(run.worst_loss))
-    if rows == np.inf:
-        mend = "more iterations or a class that is nearer to closed"
-        return f"{claim} That is vacuous. No number of rows would mend it, only {mend}."
-    return (
-        f"{claim} That is vacuous, and says more only from {at_most(rows)} {'episodes' if run.episodic else 'rows'} on."
-    )
+    if rows < np.inf:
+        return f"It takes {at_most(rows)} {_unit(run)}s to say anything."
+    known = run.assumptions
+    iterations = run.fit.iterations
+    floors = {
+        "more iterations": known.init_term(run.gamma, iterations),
+        "a class that is nearer to closed": known.gain(run.gamma, iterations) * math.sqrt(known.inherent_error),
+    }
+    needs = " and ".join(mend for mend, floor in floors.items() if floor >= run.worst_loss)
+    return f"No number of {_unit(run)}s would mend it; it needs {needs or ' or '.join(floors)}."
+
+
+def _unit(run: Analysis) -> str:
+    return "episode" if run.episodic else "row"
