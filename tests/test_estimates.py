@@ -72,6 +72,39 @@ def test_luck_is_not_claimed_where_all_actions_are_alike(textbook):
     assert claimed > 0.3 if textbook else abs(claimed) < 0.05
 
 
+@pytest.mark.parametrize(("textbook", "pay", "sink"), [(False, 1, False), (True, -1, False), (True, 1, True)])
+def test_pairs_that_happened_not_to_end_do_not_bias_the_estimate(textbook, pay, sink):
+    """Every row ends with the chance 0.1, and leads anywhere, so a policy is worth ten times its mean reward."""
+    rng = np.random.default_rng(0)
+    reward = pay * rng.random((2500, 4))
+    state, following = rng.integers(2500, size=(2, 100_000))
+    action = rng.integers(4, size=100_000)
+    done = rng.random(100_000) < 0.1
+    columns = [state, action, reward[state, action], following, done]
+    if sink:
+        columns[3:] = np.where(done, 2500, following), np.zeros_like(done)
+        columns = map(np.append, columns, [[cell] * 50 for cell in (2500, 0, 0, 2500, False)])
+    found = learn_table(Dataset(*columns), 1.0, textbook=textbook)
+    truth = 10 * reward[np.arange(2500), found.action[:2500]].mean()
+    assert found.estimate.lower < truth < found.estimate.upper
+    assert found.estimate.value == pytest.approx(truth, abs=0.45)
+
+
+@pytest.mark.parametrize("kind", ["noisy", "ties", "faint"])
+def test_a_large_textbook_table_is_that_of_value_iteration(kind):
+    rng = np.random.default_rng(0)
+    state, action, following = rng.integers([[2000], [3], [2100]], size=(3, 12_000))
+    done = rng.random(12_000) < 0.3
+    reward = {"noisy": rng.normal(size=12_000), "ties": np.ones(12_000), "faint": 1.0 * (state == 0)}[kind]
+    log = Dataset(state, action, reward, following, done)
+    found = learn_table(log, 0.5, textbook=True)
+    q = np.asarray(jfqi.fqi(jfqi.regressors.Table(), log, 0.5, 100).q)
+    acts = found.action >= 0
+    np.testing.assert_allclose(found.q[found.visits > 0], q[found.visits > 0], atol=1e-8)
+    if kind != "faint":
+        assert (found.action == (q >= q.max(1, keepdims=True) - 1e-12).argmax(1))[acts].all()
+
+
 def test_a_real_gain_is_found_and_shown():
     found = learn_table(LOG, 0.9)
     assert true_value(found.action) > true_value(BEST) - 0.05 * (true_value(BEST) - true_value(UNIFORM))

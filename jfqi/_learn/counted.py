@@ -35,6 +35,9 @@ class Cells:
         reward: Of each row, in units of `scale`, so that its square neither overflows nor vanishes.
         usual: One of the rewards of each cell. Measured from it, equal rewards have no spread at all.
         weight: Of each row among those of its pair, from the propensities; None if they are all alike.
+        order: The rows by cell. Sums in this order keep to the processor's cache.
+        sorted_cell: `cell`, in that order.
+        sorted_excess: Each reward less its cell's `usual`, in that order.
     """
 
     shape: tuple[int, int]
@@ -47,6 +50,9 @@ class Cells:
     usual: Float[np.ndarray, " K"]
     scale: float
     weight: Float[np.ndarray, " n"] | None
+    order: Int[np.ndarray, " n"]
+    sorted_cell: Int[np.ndarray, " n"]
+    sorted_excess: Float[np.ndarray, " n"]
 
     @classmethod
     def of(cls, log: Dataset) -> Self:
@@ -56,7 +62,8 @@ class Cells:
         slot, order = sort_cells(slot, S * A * (S + 1))
         fresh = np.append(True, slot[1:] != slot[:-1])
         cell = np.empty(len(log), np.int32)
-        cell[order] = np.cumsum(fresh, dtype=np.int32) - 1
+        sorted_cell = np.cumsum(fresh, dtype=np.int32) - 1
+        cell[order] = sorted_cell
         flat, target = np.divmod(slot[fresh], S + 1)
         opens = np.append(True, flat[1:] != flat[:-1])
         pair = np.cumsum(opens, dtype=np.int32) - 1
@@ -64,9 +71,11 @@ class Cells:
         reward = np.asarray(log.reward) / scale
         weight = _weights(log, pair[cell])
         state, action = np.divmod(flat[opens], A)
-        return cls(
-            (S, A), state, action, pair, target.astype(np.int32), cell, reward, reward[order[fresh]], scale, weight
-        )
+        excess = reward[order]
+        usual = excess[fresh]
+        excess -= usual[sorted_cell]
+        by_cell = (order.astype(np.int32), sorted_cell, excess)
+        return cls((S, A), state, action, pair, target.astype(np.int32), cell, reward, usual, scale, weight, *by_cell)
 
     @functools.cached_property
     def edges(self) -> Int[np.ndarray, " P+1"]:
@@ -171,9 +180,10 @@ class Counted:
     varies: Bool[np.ndarray, " P"]
 
     @classmethod
-    def of(cls, cells: Cells, gamma: float, chosen: np.ndarray | slice = slice(None)) -> Self:
-        cell = cells.cell[chosen].astype(np.intp)
-        excess = cells.reward[chosen] - cells.usual[cell]
+    def of(cls, cells: Cells, gamma: float, chosen: Bool[np.ndarray, " n"] | None = None) -> Self:
+        places = slice(None) if chosen is None else chosen[cells.order]
+        cell = cells.sorted_cell[places].astype(np.intp)
+        excess = cells.sorted_excess[places]
 
         def summed(values: np.ndarray | None) -> Float[np.ndarray, " K"]:
             return np.bincount(cell, values, len(cells.pair)).astype(np.float64)
@@ -182,7 +192,7 @@ class Counted:
         rows = mass = number = cells.by_pair(share)
         weighted = excess
         if cells.weight is not None:
-            weight = cells.weight[chosen]
+            weight = cells.weight[cells.order[places]]
             weighted = weight * excess
             share = summed(weight)
             mass = cells.by_pair(share)
@@ -199,6 +209,17 @@ class Counted:
     @functools.cached_property
     def state_rows(self) -> ByState:
         return self.cells.by_state(self.rows)
+
+    @functools.cached_property
+    def unknown(self) -> Int[np.ndarray, " _"]:
+        """The states that were never acted in."""
+        return np.flatnonzero(self.state_rows == 0)
+
+    @functools.cached_property
+    def rarity(self) -> ByState:
+        """A law on the other states, which favours those that are seldom seen."""
+        inverse = ratio(np.ones(len(self.state_rows)), self.state_rows)
+        return inverse / inverse.sum()
 
     @functools.cached_property
     def behaviour(self) -> ByPair:

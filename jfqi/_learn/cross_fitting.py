@@ -2,14 +2,17 @@
 
 import numpy as np
 
+from jfqi._base import Float
 from jfqi._learn.chain import Chain
 from jfqi._learn.counted import Actions, ByState, Counted
 from jfqi._learn.doubts import Doubts
 from jfqi._learn.evidence import Course, Evidence, Valuation
-from jfqi._learn.rule import Plan, fallback, plan_for, shrunk_plan
+from jfqi._learn.rule import Plan, fallback, plan_for, shrunk_values
 
 _FOLDS = 5
 _TIES = 0.6
+_PLAIN_ERRORS = 3
+_LEAST_STRETCH = 0.25
 
 
 def cross_fitted(evidence: Evidence, delivered: Plan, seed: int, textbook: bool) -> Valuation:
@@ -20,7 +23,9 @@ def cross_fitted(evidence: Evidence, delivered: Plan, seed: int, textbook: bool)
     model = evidence.model
     fold = evidence.units.folds(_FOLDS, seed)
     influence = np.zeros(evidence.units.count)
-    correction = 0.0
+    errors = np.zeros(evidence.units.count)
+    leaks = np.zeros(evidence.units.count)
+    expected_leak = 0.0
     claims = []
     flows = []
     missing = 0.0
@@ -31,14 +36,19 @@ def cross_fitted(evidence: Evidence, delivered: Plan, seed: int, textbook: bool)
         plan = plan_for(train, textbook)
         values = _claim(train, plan, textbook)
         course = _course(evidence, train, plan.action)
-        errors = evidence.from_rows(course.flow, values[evidence.cells.state], values, held_out)
-        correction += errors.sum()
-        influence += errors + evidence.from_starts(values, held_out)
+        errors += evidence.from_rows(course.flow, values[evidence.cells.state], values, held_out)
+        influence += evidence.from_starts(values, held_out)
+        leaks += evidence.leaks(course.flow, held_out)
+        expected_leak += evidence.expected_leak(course.flow) / _FOLDS
         claims.append(evidence.start @ values)
         flows.append(course.flow)
         missing += course.missing.sum() / _FOLDS
         unsupported += course.unsupported / _FOLDS
 
+    stretch = _stretch(leaks, expected_leak)
+    correction = errors.sum() / stretch
+    # Flows that are wrong in their total are also wrong in their detail, and nothing corrects that.
+    astray = abs(correction) * min(max(stretch, 1 / stretch) - 1, 1)
     values = _claim(model, delivered, textbook)
     claim = float(evidence.start @ values)
     course = _course(evidence, model, delivered.action)
@@ -54,20 +64,36 @@ def cross_fitted(evidence: Evidence, delivered: Plan, seed: int, textbook: bool)
     discount = max(progress, 0) / 2 * model.varies.any()
     return Valuation(
         value=claim + correction - discount,
-        influence=influence,
+        influence=influence + errors / stretch,
         variance=ties + doubts.of_few_rows(course.flow),
-        below=rare + max(progress, 0) - discount + blind,
-        above=rare + max(-progress, 0) + discount,
+        below=rare + astray + max(progress, 0) - discount + blind,
+        above=rare + astray + max(-progress, 0) + discount,
         unsupported=unsupported,
         endless=course.endless,
     )
+
+
+def _stretch(leaks: Float[np.ndarray, " U"], expected: float) -> float:
+    """How many times too large the flows are, as far as that is beyond chance.
+
+    A policy favours the pairs whose rows happened not to end, or to end, so its episodes in the counted model have the
+    wrong length. The held-out rows then lose more of its flow than there is, or less.
+    """
+    total = leaks.sum()
+    if not (total > 0 and expected > 0):
+        return 1.0
+    excess = np.log(total) - np.log(expected)
+    chance = _PLAIN_ERRORS**2 * len(leaks) * (leaks / total).var()
+    if excess**2 <= chance:
+        return 1.0
+    return max(float(np.exp(excess - chance / excess)), _LEAST_STRETCH)
 
 
 def _claim(model: Counted, plan: Plan, textbook: bool) -> ByState:
     """The textbook's own values are too far off to be corrected: they believe luck, and put dead ends at a floor."""
     if not model.varies.any():
         return Chain(model, model.cells.playing(plan.action).astype(np.float64)).values(model.reward)
-    return shrunk_plan(model, plan.action).values if textbook else plan.values
+    return shrunk_values(model, plan.action) if textbook else plan.values
 
 
 def _course(evidence: Evidence, train: Counted, action: Actions) -> Course:

@@ -106,10 +106,29 @@ class Evidence:
     ) -> Float[np.ndarray, " U"]:
         """Each unit's sum of the errors r + γ V(s′) − Q(s, a) of `rows`, weighted by the flow through each row."""
         cells = self.cells
-        cell = cells.cell[rows]
         onward = self.model.gamma * np.append(values, 0)[cells.target] - q[cells.pair]
-        errors = (cells.reward[rows] + onward[cell]) * (flow / self.model.mass)[cells.pair][cell]
-        return self.units.total(errors if cells.weight is None else errors * cells.weight[rows], rows)
+        return self._weighted(cells.reward[rows] + onward[cells.cell[rows]], flow, rows)
+
+    @functools.cached_property
+    def _leak(self) -> Float[np.ndarray, " K"]:
+        """The share of each cell's flow that is lost to the discount, an ending, or a state that is never left."""
+        cells = self.cells
+        source = cells.state[cells.pair]
+        is_live = np.append(self.model.state_rows == 0, False)
+        is_live[source[source != cells.target]] = True
+        return is_live[source] - self.model.gamma * is_live[cells.target]
+
+    def leaks(self, flow: ByPair, rows: np.ndarray) -> Float[np.ndarray, " U"]:
+        """How much of the flow each unit's `rows` lose."""
+        return self._weighted(self._leak[self.cells.cell[rows]], flow, rows)
+
+    def expected_leak(self, flow: ByPair) -> float:
+        return float(flow @ self.cells.by_pair(self.model.moves.data * self._leak))
+
+    def _weighted(self, terms: np.ndarray, flow: ByPair, rows: np.ndarray | slice) -> Float[np.ndarray, " U"]:
+        cells = self.cells
+        terms = terms * (flow / self.model.mass)[cells.pair][cells.cell[rows]]
+        return self.units.total(terms if cells.weight is None else terms * cells.weight[rows], rows)
 
     def valuation(self, shares: ByPair) -> Valuation:
         """The value in the counted model, which no choice of policy has inflated if the policy came from elsewhere."""

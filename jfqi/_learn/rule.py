@@ -9,16 +9,15 @@ from jfqi._fqi.status import Status
 from jfqi._learn.chain import Chain
 from jfqi._learn.counted import Actions, ByPair, ByState, Counted
 from jfqi._learn.posterior import Posterior, Prior
-from jfqi._model.counts import Counts
+from jfqi._learn.textbook import clear_optimum, textbook_model
 from jfqi._model.labels import Labels
-from jfqi._model.outcomes import Outcomes
 from jfqi._planning.dispatch import plan_on_host
 from jfqi._planning.host_planner import optimum
 from jfqi._planning.steps import Verdict
-from jfqi.regressors._table import CountedModel
 
 _MOST_ROUNDS = 16
 _LAST_ROUNDS = 4
+_GIVEN_ROUNDS = 2
 _MOST_REPAIRS = 100
 # Rounds stop once the values move by this share of a usual gap between actions, and none by that of their range.
 _SETTLED = 0.02
@@ -41,11 +40,9 @@ class Plan(NamedTuple):
 def textbook_plan(model: Counted, labels: Labels) -> Plan:
     """The optimum of the counted model, as `Table` finds it."""
     cells = model.cells
-    done = cells.target == cells.shape[0]
-    flat = (cells.state * cells.shape[1] + cells.action).astype(np.int32)
-    outcomes = Outcomes(flat[cells.pair], cells.target * ~done, model.moves.data, model.cell_reward, done, cells.shape)
-    counts = Counts(outcomes, cells.table(model.rows, 0), np.ones(cells.shape, bool), np.float64(0), labels=labels)
-    answer = plan_on_host(optimum, CountedModel.of(counts, model.gamma, None).mdp)
+    if quick := clear_optimum(model):
+        return Plan(*quick, Status.CONVERGED)
+    answer = plan_on_host(optimum, textbook_model(model, labels))
     q, action, values = map(np.asarray, (*answer.extras[:2], answer.v))
     status = Status.DIVERGED if (answer.verdict > Verdict.SOLVED).any() else Status.CONVERGED
     return Plan(np.where(model.state_rows > 0, action, -1), q[cells.state, cells.action], values, status)
@@ -81,25 +78,36 @@ class _Round(NamedTuple):
     belief: Posterior
 
 
-def shrunk_plan(model: Counted, fixed: Actions | None = None) -> Plan:
-    """Policy iteration on the posterior, or the posterior values of a `fixed` policy.
+def shrunk_plan(model: Counted) -> Plan:
+    """Policy iteration on the posterior.
 
     The value that is claimed for a state is that of playing its action as far as that is trusted, and the logged ones
     otherwise. So it is always the value of some policy in the counted model, and cannot run away.
     """
-    latest, is_rising = _iterate(model, model.behaviour, fixed)
-    if (is_rising or _is_lopsided(latest.belief)) and fixed is None and (plain := _sound_textbook_plan(model)):
+    latest, is_rising = _iterate(model, model.behaviour)
+    if (is_rising or _is_lopsided(latest.belief)) and (plain := _sound_textbook_plan(model)):
         # Along a corridor, news of a far reward moves a few states in each round. The textbook's policy has it already.
-        second, _ = _iterate(model, model.cells.playing(plain.action).astype(np.float64), None)
+        second, _ = _iterate(model, model.cells.playing(plain.action).astype(np.float64))
         latest = max(latest, second, key=lambda each: each.total)
     chain = Chain(model, latest.shares, _ROUGH)
     values = chain.values(model.reward, latest.values)
     action = latest.action
-    if model.gamma == 1 and fixed is None:
+    if model.gamma == 1:
         action = _without_traps(model, action, latest.belief.merit, values)
     is_unbounded = (chain.stopped[model.cells.state] & (chain.shares * model.reward != 0)).any()
     q = Posterior.of(model, values, latest.belief.prior).mean
     return Plan(action, q, values, Status.DIVERGED if is_unbounded else Status.CONVERGED)
+
+
+def shrunk_values(model: Counted, action: Actions) -> ByState:
+    """The posterior values of a given policy, roughly: held-out rows will correct them."""
+    values = Chain(model, model.behaviour, _ROUGH).values(model.reward)
+    prior = None
+    for _ in range(_GIVEN_ROUNDS):
+        latest = _improve(model, values, prior, action)
+        values = latest.values
+        prior = latest.belief.prior
+    return values
 
 
 def _is_lopsided(belief: Posterior) -> bool:
@@ -108,13 +116,13 @@ def _is_lopsided(belief: Posterior) -> bool:
     return bool(len(errors) and np.median(errors) < errors.mean() / 1000)
 
 
-def _iterate(model: Counted, shares: ByPair, fixed: Actions | None) -> tuple[_Round, bool]:
+def _iterate(model: Counted, shares: ByPair) -> tuple[_Round, bool]:
     """Rounds from the values of `shares`. Also tells whether the values were still rising when the rounds ran out."""
     values = Chain(model, shares, _ROUGH).values(model.reward)
     prior = None
     rounds: list[_Round] = []
     for _ in range(_MOST_ROUNDS):
-        latest = _improve(model, values, prior, fixed)
+        latest = _improve(model, values, prior, None)
         rounds = [*rounds, latest][-_LAST_ROUNDS:]
         prior = latest.belief.prior
         change = np.abs(latest.values - values)
