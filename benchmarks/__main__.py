@@ -14,6 +14,7 @@ TOPICS = (
     "learning",
     "trust",
     "policies",
+    "features",
     "files",
     "acting",
 )

@@ -56,7 +56,8 @@ def learn(
             any regressor that `fqi` takes. Only the two tables come with an estimate.
         seed: For the folds of the estimate, and for the networks.
         iterations: Stops the textbook algorithm after this many fits. By default it runs until the values settle;
-            `CautiousMLP` plans its own run; `MLP`, `Sklearn` or a regressor of your own runs until γ^k is 0.05, or for 300 fits.
+            `CautiousMLP` plans its own run; `MLP`, `Sklearn` or a regressor of your own runs until γ^k is 0.05, or
+            for 300 fits.
 
     >>> import jfqi
     >>> log = jfqi.from_frame({"state": ["low", "low"], "action": ["buy", "sell"], "reward": [1, 0], "done": [1, 1]})
