@@ -77,6 +77,7 @@ def test_numbers_are_categories_only_if_the_user_says_so():
     assert log.features == ("x", "ward=2", "ward=10", "ward is blank")
     policy = jfqi.learn(log, 0.5, regressor=KNN(1))
     assert policy.values({"x": [1, 1, 1], "ward": np.array([10, 2, np.nan])}).tolist() == [0, 1, 2]
+    assert log_of({"bin": ["(0, 5]", "(5, 9]"]}, categorical="bin").features == ("bin=(0, 5]", "bin=(5, 9]")
     assert log_of({"a1": ["x", "y"], "a2": ["p", "p"]}, states_are="features").state.tolist() == [[1, 0, 1], [0, 1, 1]]
 
 
@@ -138,7 +139,7 @@ def test_a_policy_takes_the_users_columns_in_any_form(policy):
     assert policy.fit.values(frame).tolist() == [0, 1, 2, 3, 4]
     for row in (frame.row(1, named=True) | {"tags": [1, 2]}, pd.DataFrame(cells).iloc[1], [None, "blue", "no"]):
         assert (policy.act(row), policy.values(row)) == ("go", 1)
-    assert policy.act(frame.clear()).shape == (0,)
+    assert policy.act(frame.clear()).shape == policy.act([]).shape == (0,)
 
 
 def test_blanks_inside_vectors():

@@ -6,13 +6,16 @@ import numpy as np
 
 from jfqi._base import InputError
 from jfqi._base.errors import quoted
-from jfqi._cli.inputs import ROWS, add_reading_options
-from jfqi._cli.policy import Columns, add_output_options, present, require_writable
+from jfqi._cli.inputs import ROWS, add_reading_options, refuse_options
+from jfqi._cli.policy import Columns, add_output_options, present, require_writable, unseen_categories
+from jfqi._io.features import read_scored
 from jfqi._io.lazy import pl
 from jfqi._io.names import plain
 from jfqi._io.rows import read_rows, states_of
+from jfqi._io.sheet import Sheet
 from jfqi._learn.learn import load_policy
 from jfqi._learn.lookup import LookupPolicy
+from jfqi._learn.policy import Policy
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -25,7 +28,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     require_writable(arguments.out, arguments.policy, arguments.rows)
     policy = load_policy(arguments.policy)
-    assert isinstance(policy, LookupPolicy)
+    if isinstance(policy, LookupPolicy):
+        _on_labels(policy, arguments)
+    else:
+        _on_features(policy, arguments)
+
+
+def _on_labels(policy: LookupPolicy, arguments: argparse.Namespace) -> None:
+    refuse_options(arguments, ("decimal",), "is for a policy whose states are features")
     columns = arguments.state or policy.columns
     exact = arguments.exact_labels
     sheet = read_rows(arguments.rows, columns, arguments.encoding, named=bool(arguments.state))
@@ -40,19 +50,38 @@ def run(arguments: argparse.Namespace) -> None:
         "value": np.where(np.isnan(values), None, values + 0.0),  # type: ignore[call-overload]
         "support": support,
     }
-    table: Columns = {}
-    for column in sheet.frame:
-        name = column.name
-        while plain(name) in added or name in table:
-            name = f"input {name}"
-        table[name] = _cells(column)
-    table |= {name: cells[state].tolist() for name, cells in added.items()}
+    table = _beside(sheet, {name: cells[state].tolist() for name, cells in added.items()})
 
     unseen = [states[index] for index in np.flatnonzero(np.isnan(values))]
     unseen_rows = int(np.isnan(values)[state].sum())
     note = f"{unseen_rows:,} row(s) get the fallback, {policy.fallback!r}, in the state(s) {quoted(unseen, 5)}"
     facts = [("rows", f"{len(sheet):,}"), ("never seen", note if unseen else "none")]
     present(arguments, table, facts, {"rows": len(sheet), "unseen_rows": unseen_rows}, heading="actions")
+
+
+def _on_features(policy: Policy, arguments: argparse.Namespace) -> None:
+    encoding = policy.labels.state_columns
+    if not encoding.columns:
+        raise InputError(f"{arguments.policy} has features with no names, so no column fits them. Act from Python.")
+    refuse_options(arguments, ("state",), f"is for labels; this policy reads the columns {quoted(encoding.names)}")
+    scored = read_scored(arguments.rows, encoding, arguments.encoding, arguments.decimal, arguments.exact_labels)
+    added: Columns = {"action": policy.act(scored.features).tolist(), "value": policy.values(scored.features).tolist()}
+    rows = len(scored.sheet)
+    unseen_rows = int(np.any(list(scored.unseen.values()), axis=0).sum())
+    facts = [("rows", f"{rows:,}"), ("never seen", unseen_categories(policy.labels, scored) or "none")]
+    data = {"rows": rows, "unseen_rows": unseen_rows}
+    present(arguments, _beside(scored.sheet, added), facts, data, heading="actions")
+
+
+def _beside(sheet: Sheet, added: Columns) -> Columns:
+    """The file's own columns, and after them the `added` ones."""
+    table: Columns = {}
+    for column in sheet.frame:
+        name = column.name
+        while plain(name) in added or name in table:
+            name = f"input {name}"
+        table[name] = _cells(column)
+    return table | added
 
 
 def _cells(column: "pl.Series") -> list[object]:

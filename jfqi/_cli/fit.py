@@ -48,8 +48,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--iterations", type=int, metavar="K", help="stop the textbook algorithm after K fits")
     parser.add_argument("--seed", type=int, default=0, help="for the estimate's folds, and for mlp (default: 0)")
+    parser.add_argument("--save", metavar="POLICY", help="write the whole policy to this file, for jfqi act")
     group = parser.add_argument_group("if states are labels")
-    group.add_argument("--save", metavar="POLICY", help="write the whole policy to this file, for jfqi act")
     group.add_argument("--report", type=Path, metavar="DIR", help=f"write {', '.join(_REPORT)} there")
     group = parser.add_argument_group("if states are features")
     group.add_argument("--score", metavar="FILE", help="the states to choose actions for (default: the log's own)")
@@ -68,7 +68,10 @@ def run(arguments: argparse.Namespace) -> None:
     log = load_log(arguments)
     if log.has_features:
         reason = "needs states that are labels, but these were read as features (see --states-are)"
-        refuse_options(arguments, ("save", "report", "reward_range"), reason)
+        refuse_options(arguments, ("report", "reward_range"), reason)
+        if arguments.regressor != "auto" or arguments.neighbours is not None:
+            reason = "needs the default regressor if states are features; leave out --regressor and --neighbours"
+            refuse_options(arguments, ("save",), reason)
     else:
         reason = "needs states that are features, but these were read as labels (see --states-are)"
         refuse_options(arguments, ("score", "neighbours"), reason)
@@ -80,23 +83,24 @@ def run(arguments: argparse.Namespace) -> None:
     policy = learn(log, arguments.gamma, regressor=regressor, seed=arguments.seed, iterations=arguments.iterations)
 
     facts = [*log.summary.lines(), ("fit", _progress(policy.method))]
-    data = summary_data(log) | vars(policy.method) | estimate_data(policy.estimate)
-    if not isinstance(policy, LookupPolicy):
-        if scored is not None and scored.unseen:
-            facts.append(("never seen", unseen_categories(log.labels, scored)))
-        present(arguments, _scored(policy, log, scored), facts, data, closing=estimate_facts(policy.estimate))
-        return
-    facts.append(("other states", f"a state that the log never acts in gets the action {policy.fallback!r}"))
-    data |= {"fallback": policy.fallback, "save": arguments.save}
-    if arguments.reward_range:
-        certificate = _certify(log, policy, arguments)
-        facts += _bounds(certificate)
-        data["certificate"] = {name: getattr(certificate, name) for name in _CERTIFIED}
+    data = summary_data(log) | vars(policy.method) | estimate_data(policy.estimate) | {"save": arguments.save}
     files: Writers = {}
     closing = []
     if arguments.save is not None:
         files[arguments.save] = policy.write
         closing.append(("saved", f"the whole policy is in {arguments.save}"))
+    if not isinstance(policy, LookupPolicy):
+        if scored is not None and scored.unseen:
+            facts.append(("never seen", unseen_categories(log.labels, scored)))
+        closing += estimate_facts(policy.estimate)
+        present(arguments, _scored(policy, log, scored), facts, data, files=files, closing=closing)
+        return
+    facts.append(("other states", f"a state that the log never acts in gets the action {policy.fallback!r}"))
+    data["fallback"] = policy.fallback
+    if arguments.reward_range:
+        certificate = _certify(log, policy, arguments)
+        facts += _bounds(certificate)
+        data["certificate"] = {name: getattr(certificate, name) for name in _CERTIFIED}
     if arguments.report is not None:
         files |= _report(policy, data, arguments)
         closing.append(("report", f"{', '.join(_REPORT)} are in {arguments.report}"))
@@ -114,7 +118,7 @@ def _check_options(arguments: argparse.Namespace) -> None:
         refuse_options(arguments, ("neighbours",), "is for --regressor knn")
     outputs = [arguments.out, arguments.save]
     if arguments.save is not None:
-        require_replaceable(arguments.save, arguments.log)
+        require_replaceable(arguments.save, arguments.log, arguments.score)
         if FORMATS.get(Path(arguments.save).suffix.lower()) == "CSV":
             raise InputError(f"{arguments.save}: --save writes no CSV; --out does. Give a name such as policy.jfqi.")
     if (folder := arguments.report) is not None:

@@ -61,7 +61,7 @@ LOG: dict[str, dict[str, Any]] = _SHARED | {
     "time_limit": {"type": int, "metavar": "STEPS", "help": "episodes of this length were cut; shorter ones ended"},
     "alignment": {"choices": list(ALIGNMENTS), "help": "where a state's action and reward lie, in a log of steps"},
 }
-ROWS: dict[str, dict[str, Any]] = {name: _SHARED[name] for name in ("state", "exact_labels", "encoding")}
+ROWS: dict[str, dict[str, Any]] = {name: _SHARED[name] for name in ("state", "exact_labels", "encoding", "decimal")}
 
 
 def add_gamma(parser: argparse.ArgumentParser) -> None:

@@ -17,7 +17,7 @@ from jfqi._model.spelling import MISSING, PRINTED_ENTRY, label_key
 
 SAMPLE = 10_000
 # A word in brackets, such as "(none)", is a category and no vector.
-_PRINTED = r"(?i)^\s*[\[(](.*(\d|\bnan\b|\binf\b|,)|\W*$)"
+_PRINTED = r"(?is)^\s*[\[(](.*(\d|\bnan\b|\binf\b|,).*|\W*)[\])]\s*$"
 
 
 class Coded(NamedTuple):

@@ -28,7 +28,7 @@ from jfqi._io.order import in_time_order
 from jfqi._io.sheet import RowNumbers, Sheet
 from jfqi._io.summary import Log, Summary
 from jfqi._io.suspects import require_nothing_overlooked
-from jfqi._model.labels import Labels, Names
+from jfqi._model.labels import Labels
 from jfqi._model.mdp import require_table_fits
 
 _CHOICES = {"states_are": ("labels", "features"), "episode_ends": ("terminal", "cut"), "alignment": tuple(ALIGNMENTS)}
@@ -134,7 +134,7 @@ def log_of(sheet: Sheet, options: LogOptions) -> Log:
         None if ends.episode is None else ends.episode[keep],
         propensity=_propensities(sheet, parts, moves.action[keep]),
         allowed=None if visited.features else np.ones(require_table_fits((len(visited.names), len(actions))), bool),
-        labels=_labels(visited, actions),
+        labels=Labels.of_features(visited.encoding, actions) if visited.encoding else Labels(visited.names, actions),
         summary=_summarise(sheet, parts, moves, visited, ends, action, reward, len(actions)),
     )
 
@@ -150,11 +150,6 @@ def _read_states(sheet: Sheet, parts: Parts, moves: Moves, options: LogOptions, 
     if is_asked or (not states_are and given is None and are_features(sheet, parts["state"])):
         return read_features(sheet, parts, moves, categorical, exact, time_limit)
     return read_labels(sheet, parts, moves, given, exact)
-
-
-def _labels(visited: Visited, actions: Names) -> Labels:
-    is_plain = visited.encoding is None or visited.encoding.is_plain
-    return Labels(visited.names, actions, visited.features, None if is_plain else visited.encoding)
 
 
 def _named_columns(options: LogOptions) -> dict[str, ColumnNames]:

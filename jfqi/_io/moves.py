@@ -9,6 +9,7 @@ from jfqi._base import Bool, InputError, Int
 from jfqi._base.errors import option
 from jfqi._io.features import Side, are_blank, learn_features
 from jfqi._io.labels import encode, require_label, state_columns
+from jfqi._io.lazy import pl
 from jfqi._io.names import Parts, plain
 from jfqi._io.order import Order
 from jfqi._io.sheet import RowMask, RowNumbers, Sheet
@@ -167,7 +168,7 @@ def read_labels(sheet: Sheet, parts: Parts, moves: Moves, given: Iterable[Any] |
 def read_features(
     sheet: Sheet, parts: Parts, moves: Moves, categorical: list[str], exact: bool, time_limit: int | None
 ) -> Visited:
-    sheet, columns = state_columns(sheet, parts, as_labels=False)
+    sheet, columns = state_columns(_unspread(sheet, parts, categorical), parts, as_labels=False)
     closing, lengths = _episodes(moves.last)
     ended = moves.done.copy()
     ended[closing[lengths == time_limit]] = False
@@ -179,6 +180,14 @@ def read_features(
     following = state.copy()
     following[goes_on] = reached
     return Visited(state, following, has_next, encoding=encoding)
+
+
+def _unspread(sheet: Sheet, parts: Parts, categorical: list[str]) -> Sheet:
+    """Keeps categories such as "(0, 5]" from being taken for printed vectors."""
+    wanted = set(map(plain, categorical))
+    pairs = zip(parts["state"], parts["next_state"] or parts["state"], strict=True)
+    columns = map(sheet.frame.get_column, {name for pair in pairs if plain(pair[0]) in wanted for name in pair})
+    return sheet.with_columns([column.cast(pl.Categorical) for column in columns if column.dtype == pl.String])
 
 
 def _entries(sheet: Sheet, categorical: list[str], columns: list[str]) -> list[str]:

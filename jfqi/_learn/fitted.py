@@ -39,7 +39,7 @@ class FeaturePolicy(Policy):
         encoding = self.labels.state_columns
         if type(rows).__module__.startswith("pandas") and rows.ndim == 1 and rows.index.dtype.kind == "O":
             rows = rows.to_dict() if encoding.columns else rows
-        are_records = isinstance(rows, list | tuple) and bool(rows) and all(isinstance(row, Mapping) for row in rows)
+        are_records = isinstance(rows, list | tuple) and all(isinstance(row, Mapping) for row in rows)
         if not encoding.columns and (are_records or isinstance(rows, Mapping)):
             raise InputError("The log's features have no names, so give the states as an array [m, d].")
         if are_records:
@@ -84,4 +84,7 @@ class FittedPolicy(FeaturePolicy):
         return self.fit.values(features)
 
     def _contents(self) -> Contents:
-        raise InputError("A policy for states that are features cannot be saved; one for states that are labels can.")
+        raise InputError(
+            f"This policy ({self.method.regressor}) cannot be saved. For states that are features, only the default "
+            "regressor's can: learn it with no regressor, or with a CautiousMLP."
+        )

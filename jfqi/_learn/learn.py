@@ -19,15 +19,17 @@ from jfqi._learn.estimate import Estimate
 from jfqi._learn.fingerprint import fingerprint
 from jfqi._learn.fitted import FittedPolicy
 from jfqi._learn.lookup import LookupPolicy
+from jfqi._learn.network import NetworkPolicy
 from jfqi._learn.policy import Method, Policy, restore
 from jfqi._learn.tabular import LearnedTable, learn_table
 from jfqi._model.counts import count
 from jfqi._model.data import Dataset, require_log
 from jfqi._planning.planning import solve
 from jfqi.regressors import KNN, MLP, CautiousMLP, Kernel, Linear, Table
+from jfqi.regressors._cautious import cautious_q
 
 REGRESSORS = ("auto", "table", "knn", "kernel", "mlp")
-_KINDS = {kind.KIND: kind for kind in (LookupPolicy,)}
+_KINDS = {kind.KIND: kind for kind in (LookupPolicy, NetworkPolicy)}
 
 _MOST_ITERATIONS = 1_000_000
 # Undiscounted values may never settle, and the user should learn so soon.
@@ -82,7 +84,7 @@ def learn(
     method = Method(_name(chosen), gamma, fit.status, int(fit.steps))
     if log.has_features:
         reason = "the states are features, and an estimate needs states that are labels."
-        return FittedPolicy(log.labels, Estimate(reason=reason), method, fit)
+        return _greedy(fit, Estimate(reason=reason), method)
     return _lookup(log, _tabulated(fit, log), method)
 
 
@@ -148,6 +150,13 @@ def _horizon(gamma: float) -> int:
     if gamma**_MOST_UNSETTLED_ITERATIONS >= _LEFT_OVER:
         return _MOST_UNSETTLED_ITERATIONS
     return math.ceil(math.log(_LEFT_OVER) / math.log(max(gamma, _LEFT_OVER)))
+
+
+def _greedy(fit: Fit, estimate: Estimate, method: Method) -> Policy:
+    """The policy of a fit to features."""
+    if (q := cautious_q(fit)) is not None:
+        return NetworkPolicy(fit.labels, estimate, method, q)
+    return FittedPolicy(fit.labels, estimate, method, fit)
 
 
 def _tabulated(fit: Fit, log: Dataset) -> LearnedTable:

@@ -1,6 +1,7 @@
 """The policy file: a zip archive of one JSON header and NumPy arrays. docs/policies.md describes it."""
 
 import contextlib
+import dataclasses
 import datetime
 import decimal
 import io
@@ -12,14 +13,15 @@ import zipfile
 import zlib
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, get_args
 
 import numpy as np
 
 from jfqi._base import InputError
 from jfqi._base.writing import to_json
 from jfqi._io.files import DAMAGED_HEADER
-from jfqi._model.labels import Names
+from jfqi._model.encoding import Column, Encoding, Kind
+from jfqi._model.labels import Labels, Names
 
 FORMAT = "jfqi policy"
 VERSION = 1
@@ -117,6 +119,37 @@ def unpacked_names(entry: dict[str, Any], count: int) -> Names:
     if len(names) not in (0, count):
         raise ValueError(f"there are {len(names):,} labels for {count:,} ids")
     return names
+
+
+def packed_labels(labels: Labels) -> dict[str, Any]:
+    """Those of a log whose states are features."""
+    columns = [dataclasses.asdict(column) for column in labels.state_columns.columns]
+    return {"columns": columns, "actions": packed_names(labels.actions)}
+
+
+def unpacked_labels(header: dict[str, Any], width: int, num_actions: int) -> Labels:
+    encoding = Encoding(tuple(map(_unpacked_column, header["columns"])))
+    if len(encoding.feature_names) not in (0, width):
+        raise ValueError(f"the columns make {len(encoding.feature_names):,} features, not {width:,}")
+    return Labels.of_features(encoding, unpacked_names(header["actions"], num_actions))
+
+
+def _unpacked_column(entry: dict[str, Any]) -> Column:
+    median = None if entry["median"] is None else float(entry["median"])
+    categories = tuple(entry["categories"])
+    column = Column(entry["name"], entry["kind"], categories, entry["commonest"], median)
+    is_sound = (
+        column.kind in get_args(Kind)
+        and all(isinstance(text, str) for text in (column.name, *categories))
+        and bool(categories) == (column.kind == "category")
+        and len(set(categories)) == len(categories)
+        and type(column.commonest) is int
+        and column.commonest in range(len(categories) or 1)
+        and math.isfinite(median or 0)
+    )
+    if not is_sound:
+        raise ValueError(f"column {column.name!r} is malformed")
+    return column
 
 
 def _packed(label: object) -> object:

@@ -90,6 +90,10 @@ class Labels:
     features: tuple[str, ...] = ()
     encoding: Encoding | None = None
 
+    @classmethod
+    def of_features(cls, encoding: Encoding, actions: Names) -> Self:
+        return cls(Names(), actions, encoding.feature_names, None if encoding.is_plain else encoding)
+
     def __repr__(self) -> str:
         return f"Labels({len(self.states)} states, {len(self.actions)} actions, {len(self.features)} features)"
 
