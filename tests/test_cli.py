@@ -91,12 +91,12 @@ def test_at_gamma_one_the_policy_ends_its_episodes(run):
     assert written() == [["x", "win", "1.0"]]
 
 
-@pytest.mark.parametrize("method", ["", "--neighbours 1"])
+@pytest.mark.parametrize("method", ["--regressor kernel", "--neighbours 1"])
 def test_features_score_a_second_file(run, method):
     Path("new.csv").write_text("note;Y;X\na;7;1,9\nb;7;-2,1\n")
     run(f"fit in.csv --gamma 0.5 --score new.csv --out out.csv {method}", FEATURES)
     assert [row[:3] for row in written()] == [["1.9", "7.0", "buy"], ["-2.1", "7.0", "sell"]]
-    regressor = jfqi.regressors.KNN(1) if method else jfqi.regressors.Kernel()
+    regressor = jfqi.regressors.KNN(1) if "neighbours" in method else jfqi.regressors.Kernel()
     expected = jfqi.fqi(regressor, jfqi.read_log("in.csv"), 0.5, 5).predict([[1.9, 7], [-2.1, 7]]).max(1)
     assert [float(row[3]) for row in written()] == pytest.approx(expected)
 
@@ -130,7 +130,7 @@ def test_printed_bounds_hold_the_true_value_and_are_rounded_outwards(run):
         ("fit in.csv --gamma 0.5", LOG.replace("5", '"\x1b[2J\n"'), "line 3, column 'reward'"),
         ("fit in.csv --gamma 1", "s,a,r,sp\nrich,0,1,rich\n", "at gamma 1: from state rich"),
         ("solve in.csv --gamma 1", "s,a,sp,p,r\nrich,0,rich,1,1\n", "at gamma 1: from state rich"),
-        ("fit in.csv --gamma 1", "x,y,a,r,next_x,next_y\n0,0,0,1,0,0\n", "--gamma"),
+        ("fit in.csv --gamma 1 --regressor kernel", "x,y,a,r,next_x,next_y\n0,0,0,1,0,0\n", "--gamma"),
         ("fit in.csv --gamma 0.5 --score in.csv", LOG, "read as labels"),
         ("fit in.csv --gamma 0.5 --reward-range -9 9", FEATURES, "read as features"),
         ("fit in.csv --gamma 0.5 --delta 0.1", LOG, "--reward-range"),

@@ -43,11 +43,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--regressor",
         choices=REGRESSORS,
         default="auto",
-        help="auto (the default) allows for noise if states are labels, and is kernel if they are features; "
+        help="auto (the default) allows for noise if states are labels, and is a cautious network for features; "
         "table is the textbook table",
     )
     parser.add_argument("--iterations", type=int, metavar="K", help="stop the textbook algorithm after K fits")
-    parser.add_argument("--seed", type=int, default=0, help="for the estimate's folds, and for mlp (default: 0)")
+    parser.add_argument("--seed", type=int, default=0, help="for the estimate's folds, and the networks (default: 0)")
     parser.add_argument("--save", metavar="POLICY", help="write the whole policy to this file, for jfqi act")
     group = parser.add_argument_group("if states are labels")
     group.add_argument("--report", type=Path, metavar="DIR", help=f"write {', '.join(_REPORT)} there")
