@@ -130,6 +130,7 @@ def test_printed_bounds_hold_the_true_value_and_are_rounded_outwards(run):
         ("fit in.csv --gamma 0.5", LOG.replace("5", '"\x1b[2J\n"'), "line 3, column 'reward'"),
         ("fit in.csv --gamma 1", "s,a,r,sp\nrich,0,1,rich\n", "at gamma 1: from state rich"),
         ("solve in.csv --gamma 1", "s,a,sp,p,r\nrich,0,rich,1,1\n", "at gamma 1: from state rich"),
+        ("fit in.csv --gamma 1", "x,y,a,r,next_x,next_y\n0,0,0,1,0,0\n", "--gamma"),
         ("fit in.csv --gamma 1 --regressor kernel", "x,y,a,r,next_x,next_y\n0,0,0,1,0,0\n", "--gamma"),
         ("fit in.csv --gamma 0.5 --score in.csv", LOG, "read as labels"),
         ("fit in.csv --gamma 0.5 --reward-range -9 9", FEATURES, "read as features"),

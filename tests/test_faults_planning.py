@@ -302,3 +302,9 @@ def test_a_bet_is_fair_with_float32_probabilities_too(win, chance, loss):
     probability = np.float32([1, chance, 1 - chance])
     mdp = jfqi.MDP.from_outcomes([0] * 3, [0, 1, 1], [0] * 3, probability, [-1, win, loss], [1, 0, 0], gamma=1)
     assert jfqi.solve(mdp).value == 0
+
+
+def test_a_policy_that_never_ends_is_not_blamed_on_the_model():
+    mdp = jfqi.MDP.from_outcomes([0, 0], [0, 1], [0, 0], [1, 1], [-1, 0], [0, 1], gamma=1)
+    with pytest.raises(jfqi.InputError, match="the policy never ends"):
+        jfqi.analyze(mdp, np.zeros((1, 1, 2)), iterations=1, policy=[0])

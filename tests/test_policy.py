@@ -346,3 +346,12 @@ def test_entries_from_a_later_release_are_passed_over(tmp_path):
         tmp_path / "policy.jfqi", {"extra": np.ones(2)}, note="new", estimate={"gain_lower": "inf", "odds": 3}
     )
     assert jfqi.load_policy(path).estimate.verdict == "better"
+
+
+@pytest.mark.parametrize("best", [False, True])
+def test_truth_values_come_back_as_truth_values(best, tmp_path):
+    columns = {"state": [True, True], "action": [best, not best], "reward": [1, 0], "done": [1, 1]}
+    jfqi.learn(jfqi.from_frame(columns), 0.9).save(tmp_path / "policy.jfqi")
+    policy = jfqi.load_policy(tmp_path / "policy.jfqi")
+    assert policy.act(True) is policy.act("true") is best
+    assert policy.support(True) == 1

@@ -49,6 +49,8 @@ def run(arguments: argparse.Namespace) -> None:
         raise InputError("An estimate needs states that are labels; these were read as features (see --states-are).")
     if isinstance(saved, LookupPolicy):
         found, notes = _of_saved(saved, log, arguments)
+    elif saved is not None:
+        raise InputError(f"{path} is a policy for states that are features, but the log's states are labels.")
     else:
         found, notes = _of_table(log, arguments)
     if arguments.json:

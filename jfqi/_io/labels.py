@@ -75,6 +75,8 @@ def _encode(sheet: Sheet, names: tuple[str, ...], exact: bool, blanks: list[str]
     if all(part.dtype.is_numeric() or part.dtype == pl.Null for part in cells):
         whole = kept["key"].cast(pl.Int128, strict=False)
         labels = whole if cells[0].dtype.is_integer() and not whole.null_count() else kept["value"]
+    elif all(part.dtype in (pl.Boolean, pl.Null) for part in cells):
+        labels = labels == "true"
     return Coded(Names(tuple(labels.to_list())), ids)
 
 

@@ -37,6 +37,8 @@ class FeaturePolicy(Policy):
     def _features(self, rows: Any, exact: bool) -> tuple[Array, bool]:
         """The features of some rows, and whether there was a single one: a vector, or a dict of cells."""
         encoding = self.labels.state_columns
+        if type(rows).__name__ == "LazyFrame":
+            rows = rows.collect()
         if type(rows).__module__.startswith("pandas") and rows.ndim == 1 and rows.index.dtype.kind == "O":
             rows = rows.to_dict() if encoding.columns else rows
         are_records = isinstance(rows, list | tuple) and all(isinstance(row, Mapping) for row in rows)

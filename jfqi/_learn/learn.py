@@ -133,6 +133,9 @@ def _iterate(regressor: Learner | Regressor, log: Dataset, gamma: float, iterati
     if must_settle:
         iterations = _MOST_ITERATIONS if gamma < 1 else _MOST_UNDISCOUNTED_ITERATIONS
     if iterations is None and isinstance(regressor, CautiousMLP):
+        if gamma == 1 and log.reward.any() and not log.done.any():
+            mend = f"Mark the endings, or use a lower {option('gamma', placeholder='G')}."
+            raise InputError(f"No episode of the log ends, so at gamma 1 its rewards add up for ever. {mend}")
         iterations = regressor.iterations(log, gamma)
     fit = fqi(regressor, log, gamma, _horizon(gamma) if iterations is None else iterations)
     if not is_usable(fit.status.code):

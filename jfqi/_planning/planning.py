@@ -64,8 +64,13 @@ def solve(mdp: MDP) -> Solution:
     array([[1., 2.]])
     """
     require_mdp(mdp)
+    return _solve(mdp, "no policy ends")
+
+
+@entry_point
+def _solve(mdp: MDP, endless: str) -> Solution:
     answer = plan(device_planner.optimum, host_planner.optimum, mdp)
-    valid = _require_settled(mdp, answer, "a loop earns reward for ever")
+    valid = _require_settled(mdp, answer, "a loop earns reward for ever", endless)
     _, policy, rounding = answer.extras
     q, v = _with_derivatives(mdp, policy, answer)
     tag = mdp.labels.tag
@@ -95,7 +100,7 @@ def evaluate(mdp: MDP, policy: PolicyLike, horizon: int | None = None) -> Evalua
     if horizon is None:
         choices, valid = choices_on(mdp, policy)
         answer = plan(device_planner.evaluation, host_planner.evaluation, mdp, choices, valid=valid)
-        valid &= _require_settled(mdp, answer, "the policy can earn reward and never end")
+        valid &= _require_settled(mdp, answer, "the policy can earn reward and never end", "the policy never ends")
         q, v = _with_derivatives(mdp, choices, answer)
     else:
         q, v = _first_values(Bellman.of(mdp), schedule_on(mdp, policy, horizon), horizon)
@@ -109,7 +114,7 @@ def fixed_point(mdp: MDP, policy: PolicyLike | None) -> Solution:
     if policy is None:
         return solve(mdp)
     shares = shares_on(mdp, policy)
-    followed = solve(chain_of(mdp, shares))
+    followed = _solve(chain_of(mdp, shares), "the policy never ends")
     moves = mdp.outcomes
     onward = namespace(moves, followed).where(moves.done, 0, pick(followed.v, moves.next_state))
     q = as_reported(mdp.mean_reward + mdp.gamma * moves.expectation(onward), mdp.allowed)
@@ -149,13 +154,13 @@ def _first_values(bellman: Bellman, schedule: QStack, horizon: int) -> tuple[QTa
     return as_reported(q, bellman.allowed), v
 
 
-def _require_settled(mdp: MDP, answer: Answer, gain: str) -> Flag:
+def _require_settled(mdp: MDP, answer: Answer, gain: str, endless: str) -> Flag:
     def explain(_: int) -> str:
         state = np.argmax(answer.verdict)
         name = mdp.labels.states[state]
         if answer.verdict[state] == Verdict.UNSETTLED:
             return f"State {name}'s value overflows or does not settle in float64; scale the rewards or lower gamma."
-        reason = gain if answer.verdict[state] == Verdict.GAINING else "no policy ends"
+        reason = gain if answer.verdict[state] == Verdict.GAINING else endless
         return (
             f"The value is unbounded or undefined at gamma 1: from state {name} {reason}. "
             "Mark the endings, or use gamma below 1."
