@@ -86,17 +86,26 @@ def test_a_class_that_differs_only_off_its_axes(name):
         assert len(set(assert_map_is_exact(F, logged(STAYING), 1.0).index)) > N / 2
 
 
-@pytest.mark.parametrize("name", ["plain", "both"])
-def test_tight_clusters_far_apart_are_not_searched_pair_by_pair(name, monkeypatch):
-    """As at the end of an orbit. No one origin is near both, so the scores cannot part their members."""
-    evaluated = []
+EVALUATED = []
+
+
+@pytest.fixture
+def evaluated(monkeypatch):
+    """The sizes of the batches of pairs for which the definition is evaluated. Compiled programs keep the one list."""
     usual = settle.Contest.distances
 
     def counting(contest, member, backups):
-        jax.debug.callback(lambda: evaluated.append(len(member)))
+        jax.debug.callback(lambda: EVALUATED.append(len(member)))
         return usual(contest, member, backups)
 
     monkeypatch.setattr(settle.Contest, "distances", counting)
+    EVALUATED.clear()
+    return EVALUATED
+
+
+@pytest.mark.parametrize("name", ["plain", "both"])
+def test_tight_clusters_far_apart_are_not_searched_pair_by_pair(name, evaluated):
+    """As at the end of an orbit. No one origin is near both, so the scores cannot part their members."""
     rng = np.random.default_rng(0)
     F = (rng.normal(size=(2, S, 1))[np.arange(N - 2) % 2] + 1e-11 * rng.normal(size=(N - 2, S, 1))).repeat(A, 2)
     targets = F[::2] + 1e-12 * rng.normal(size=(len(F[::2]), S, 1))
@@ -104,6 +113,25 @@ def test_tight_clusters_far_apart_are_not_searched_pair_by_pair(name, monkeypatc
         update = jfqi.empirical_update(F, targets, logged(STAYING), 1.0)
     np.testing.assert_array_equal(update.index, np.arange(0, len(F), 2))
     assert 0 < sum(evaluated) < 0.4 * len(targets) * len(F) / 2
+
+
+def test_targets_that_differ_only_where_no_backup_looks_are_searched_once(evaluated):
+    """All members tie, so each search evaluates them all."""
+    F = np.random.default_rng(0).choice([-1.0, 1.0], (N - 2, S, A))
+    with route("plain"):
+        update = jfqi.empirical_update(F, F[::2], logged(STAYING), 0.0)
+    np.testing.assert_array_equal(update.index, 0)
+    assert 0 < sum(evaluated) < 10 * N
+
+
+def test_a_loss_has_its_slope_in_gamma_at_zero():
+    F = low_rank(np.random.default_rng(0), 2)[:20]
+    data = logged(MDP)
+    with route("plain"):
+        loss, slope = jax.jvp(lambda gamma: jfqi.empirical_update(F, F, data, gamma).loss, (0.0,), (1.0,))
+    np.testing.assert_allclose(loss, oracles.losses(F, F, data, 0).min(1), rtol=1e-6)
+    around = [oracles.losses(F, F, data, gamma).min(1) for gamma in (-1e-6, 1e-6)]
+    np.testing.assert_allclose(slope, (around[1] - around[0]) / 2e-6, rtol=1e-4)
 
 
 def test_the_sieve_leaves_few_products(monkeypatch):
@@ -130,6 +158,15 @@ def test_a_loss_far_below_the_spread_of_the_class_keeps_its_digits():
     with route("both"):
         update = jfqi.empirical_update(F, 0 * F, data, 0.5)
     np.testing.assert_allclose(update.loss, 1e-6, rtol=1e-12)
+
+
+def test_a_small_target_among_large_ones_keeps_the_digits_of_its_loss():
+    F = low_rank(np.random.default_rng(0), 7)
+    F[5:] *= 1e9
+    data = logged(MDP)
+    with route("both"):
+        update = jfqi.empirical_update(F, F, data, MDP.gamma)
+    np.testing.assert_allclose(update.loss, oracles.losses(F, F, data, MDP.gamma).min(1), rtol=1e-10)
 
 
 @pytest.mark.parametrize("name", ["direct", "plain"])

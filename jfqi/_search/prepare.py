@@ -31,6 +31,7 @@ class Origin:
         residual: e.
         radius: A typical |v|.
         to_slope: The map from x to U.
+        reached: 1 for each state whose value enters the backup of a weighted pair. U is 0 in the others.
     """
 
     table: Float[Array, " pairs"]
@@ -38,15 +39,18 @@ class Origin:
     residual: Float[Array, " pairs"]
     radius: Float[Array, ""]
     to_slope: Operator
+    reached: Float[Array, " S"]
 
     @classmethod
     def of(cls, F: QStack, problem: Problem, values: Float[Array, "M S"]) -> "Origin":
         assert problem.reverse is not None
         rho = problem.norm.rho.ravel()
         table, _ = _centre_of(jnp.where(rho[None] > 0, _some(F).reshape(-1, len(rho)), 0))
-        centre, radius = _centre_of(jnp.nan_to_num(_some(values), posinf=0, neginf=0))
+        to_slope = problem.reverse.scale_columns(-2 * problem.bellman.gamma * rho)
+        reached = (to_slope.apply(jnp.ones(len(rho))) != 0).astype(jnp.float64)
+        centre, radius = _centre_of(jnp.nan_to_num(_some(values), posinf=0, neginf=0) * reached[None])
         residual = problem.bellman.backup(centre).ravel() - table
-        return cls(table, centre, residual, radius, problem.reverse.scale_columns(-2 * problem.bellman.gamma * rho))
+        return cls(table, centre, residual, radius, to_slope, reached)
 
     @property
     def rounding(self) -> float:
@@ -54,8 +58,8 @@ class Origin:
         return EPS * (len(self.table) + len(self.values) + self.to_slope.longest_sum + 64)
 
     def shift(self, values: Float[Array, "B S"]) -> Float[Array, "B S"]:
-        """v."""
-        return values - self.values[None]
+        """v, and 0 in the states that no score depends on. A target that is not finite stays so."""
+        return (values - self.values[None]) * self.reached[None]
 
 
 @record

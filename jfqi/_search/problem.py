@@ -202,8 +202,11 @@ class Variance:
         quadratic = gamma**2 * segment_sum(onward, outcomes.next_state, len(centre))
         return cls(centre, backup, (mass * gap * gap).sum() + problem.noise, linear, quadratic)
 
+    def terms(self, values: Float[Array, "B S"]) -> Float[Array, " B"]:
+        """The size of the terms that cancel in `at`."""
+        return self.constant + dot(jnp.square(values - self.centre[None]), self.quadratic)
+
     def at(self, norm: Norm, values: Float[Array, "B S"], backups: Float[Array, "pairs B"]) -> Float[Array, " B"]:
         shift = values - self.centre[None]
         explained = norm.square(backups - self.centre_backup.reshape(-1, 1), 0)
-        total = self.constant + dot(shift, self.linear) + dot(shift * shift, self.quadratic)
-        return jnp.maximum(total - explained, 0)
+        return jnp.maximum(self.terms(values) + dot(shift, self.linear) - explained, 0)

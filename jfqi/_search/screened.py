@@ -1,12 +1,11 @@
 """The search for many targets: the sieve and the screen rule members out, and float64 settles the rest."""
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
 from jfqi._base import Array, Flag
-from jfqi._base.loops import map_blocks, take
+from jfqi._base.loops import map_blocks, or_zeros, take
 from jfqi._base.precision import dot
 from jfqi._base.types import QStack
 from jfqi._search.prepare import Origin, lengths, prepare
@@ -25,8 +24,8 @@ _CANCELLATION = 2.0**-12
 
 def search(F: QStack, problem: Problem, targets: Targets, tuning: Tuning) -> Nearest:
     contest, sketch, key = _set_up(F, problem, targets, tuning)
-    # Targets with equal state values are searched once.
-    order, fresh = distinct(key, targets.values, np.ones((), bool), tuning.rows)
+    # Targets with equal values in the states that matter are searched once.
+    order, fresh = distinct(key, targets.values, contest.origin.reached > 0, tuning.rows)
     wanted = fresh & take(jnp.isfinite(contest.size), order) & contest.members.finite
 
     def unsettled(found: Winners, attend: Flag) -> Queue:
@@ -47,8 +46,7 @@ def search(F: QStack, problem: Problem, targets: Targets, tuning: Tuning) -> Nea
     attempts = np.int32(1 + (tuning.screening is not None))
     found = lax.fori_loop(np.int32(0), attempts, attempt, jnp.full(len(order), NOBODY))
     twin = take(order, lax.cummax(jnp.where(fresh, up_to(len(order)), 0)))
-    twin = jnp.zeros_like(order).at[order].set(twin)
-    return jax.tree.map(lambda column: take(column, twin), _with_losses(contest, found))
+    return _with_losses(contest, jnp.zeros_like(order).at[order].set(take(found, twin)))
 
 
 def _set_up(F: QStack, problem: Problem, targets: Targets, tuning: Tuning) -> tuple[Contest, Sketch | None, Array]:
@@ -91,7 +89,8 @@ def _with_losses(contest: Contest, found: Winners) -> Nearest:
         linear = variance.linear - origin.to_slope.apply(origin.residual)
 
         def read_off(block: Array, member: Array) -> Array:
-            shift = origin.shift(block)
+            # Every state is kept, since a derivative in γ or ρ may depend on one that is not reached.
+            shift = block - origin.values[None]
             even = constant + (shift * shift * variance.quadratic[None]).sum(1)
             odd = (shift * (linear[None] + take(contest.members.slope, member))).sum(1)
             loss = even + odd + take(contest.members.bias, member)
@@ -100,13 +99,20 @@ def _with_losses(contest: Contest, found: Winners) -> Nearest:
         loss = map_blocks(read_off, contest.tuning.rows, contest.targets.values, jnp.where(settled, found, 0))
         result = result._replace(distance=jnp.where(settled, loss, jnp.nan))
 
+    unknown = settled & jnp.isnan(result.distance)
+    from_zero = or_zeros(unknown.any(), lambda: Variance.around(problem, jnp.zeros_like(origin.values)))
+
     def measure(targets: Array, real: Array, result: Nearest) -> Nearest:
         backups = contest.backups(targets)
         distance = put(result.distance, targets, real, contest.distances(take(found, targets), backups))
         if problem.noise is None:
             return result._replace(distance=distance)
         assert result.variance is not None
-        spread = variance.at(problem.norm, take(contest.targets.values, targets), backups)
+        values = take(contest.targets.values, targets)
+        # A small target in a class of large ones would lose its digits around V₀.
+        is_small = from_zero.terms(values) < variance.terms(values)
+        around_zero = from_zero.at(problem.norm, values, backups)
+        spread = jnp.where(is_small, around_zero, variance.at(problem.norm, values, backups))
         return Nearest(found, distance, put(result.variance, targets, real, spread))
 
-    return Queue.of(settled & jnp.isnan(result.distance)).fold(contest.tuning.rows, measure, result)
+    return Queue.of(unknown).fold(contest.tuning.rows, measure, result)
