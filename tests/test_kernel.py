@@ -231,7 +231,7 @@ def test_the_screen_never_claims_more_than_the_true_score(name):
     @jax.jit
     def bounds(problem):
         origin = prepare.Origin.of(F, problem, values)
-        members = prepare.prepare(F, problem, origin, np.zeros((0, S * A)), 16)
+        members = prepare.prepare(F, problem, origin, lambda rows: rows[:, :0], 16)
         shift = origin.shift(values)
         built = screen.Screen.of(members, origin.radius, prepare.lengths(shift).max(), sizes)
         return members, members.distinct.at(np.arange(len(built.rows))), shift, built.floor(built.scan(shift))

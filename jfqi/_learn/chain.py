@@ -44,7 +44,7 @@ class Chain:
         cells = self.model.cells
         chance = np.repeat(self.shares, np.diff(cells.edges))
         chance *= self.model.moves.data
-        edges = cells.edges[np.append(cells.state_edges, len(self.shares))]
+        edges = cells.edges[np.append(cells.state_edges, np.int64(len(self.shares)))]
         shape = (len(self.known),) * 2
         if 2 * np.count_nonzero(self.shares) > len(self.shares):
             return csr_array((chance, cells.target, edges), shape)

@@ -4,7 +4,7 @@ import dataclasses
 
 import numpy as np
 
-from jfqi._base import Float, Int, checks
+from jfqi._base import Float, InputError, Int, checks
 from jfqi._fqi.status import Status
 from jfqi._learn.chain import Chain
 from jfqi._learn.counted import ByPair
@@ -59,6 +59,8 @@ def learn_table(log: Dataset, gamma: float, seed: int = 0, *, textbook: bool = F
     q = plan.q
     if model.varies.any() and not (textbook or found.reason):
         q = _deflated(evidence, plan, found.value / cells.scale)
+    if np.abs(q[np.isfinite(q)]).max(initial=0) / np.finfo(np.float64).max * cells.scale > 1:
+        raise InputError("The values overflow float64; scale the rewards down, or lower gamma.")
     table = cells.table(q * cells.scale, np.nan)
     value = np.where(plan.action >= 0, table[np.arange(len(table)), plan.action], np.nan)
     visits = cells.table(model.rows.astype(np.int64), 0)

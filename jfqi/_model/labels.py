@@ -112,7 +112,8 @@ class Labels:
     def states_in(self, other: "Labels", states: Array, owner: str, needed: Flag = np.True_) -> Array:
         """Ids `[m]` or features `[m, d]` as `other` has them. A state that it lacks is -1, or refused if `needed`."""
         if states.ndim == 2:
-            return self._features_for(other, states, owner)
+            # A user's function may change the array that it is given.
+            return self._features_for(other, states, owner).copy()
         if self.states.labels == other.states.labels:
             return states
         count = len(self.states) or int(np.max(states)) + 1

@@ -6,8 +6,8 @@ from typing import Self
 import jax
 import numpy as np
 
-from jfqi._base import Array, ArrayLike, Flag, Float, InputError, Int, checks, record, static
-from jfqi._base.loops import branch, bucket, loop, pad_rows, segment_max, spoil
+from jfqi._base import Array, ArrayLike, Flag, Float, InputError, Int, Scalar, checks, record, static
+from jfqi._base.loops import branch, bucket, loop, pad_rows, segment_max, segment_sum, spoil
 from jfqi._base.precision import as_array, is_concrete, namespace, rounding_of
 from jfqi._base.types import PairMask, QTable
 from jfqi._fqi.fitter import Fitter, Learner, Rules
@@ -120,10 +120,7 @@ class CountedModel:
         replaced = lacking & (total > 0)
         guessed = lacking & (total == 0)
         shares = xp.where(replaced, 0, shares) + (shares * replaced).sum(1, keepdims=True) * logged
-        rho = counts.visits / counts.visits.sum()
-        leak = 1 - mdp.gamma + mdp.gamma * (rho * mdp.outcomes.expectation(mdp.outcomes.done)).sum()
-        usual = (rho * mdp.mean_reward).sum() / xp.where(leak > 0, leak, 1)
-        guess = xp.where(leak > 0, usual, _lowest_values(mdp, guessed & (leak == 0))[:, None])
+        guess = _usual_values(mdp, counts, guessed)[:, None]
         mean_reward = xp.where(guessed, guess, mdp.mean_reward)
         mdp = dataclasses.replace(mdp, mean_reward=mean_reward, allowed=(visits > 0) | guessed)
         return cls(mdp, guessed, shares, replaced, logged)
@@ -164,6 +161,31 @@ def _is_accident(counts: Counts) -> PairMask:
     return is_noisy & ~leaves & (counts.visits < LEAST_LOOP_ROWS) & leaves.any(1, keepdims=True)
 
 
+def _usual_values(mdp: MDP, counts: Counts, guessed: PairMask) -> Float[Array, " S"]:
+    """The mean return of the rows in each state's part of the log; in no part, that of the whole."""
+    if is_concrete(guessed) and not guessed.any():
+        return np.zeros(mdp.num_states)
+    xp = namespace(mdp, counts, guessed)
+    part = _parts_of(mdp)
+
+    def in_part(table: Scalar) -> Float[Array, " S"]:
+        return segment_sum((counts.visits * table).sum(1), part, len(part))[part]
+
+    def total(table: QTable) -> Float[Array, " S"]:
+        return xp.where(in_part(1.0) > 0, in_part(table), (counts.visits * table).sum())
+
+    leak = total(1 - mdp.gamma + mdp.gamma * mdp.outcomes.expectation(mdp.outcomes.done))
+    usual = total(mdp.mean_reward) / xp.where(leak > 0, leak, 1)
+    return xp.where(leak > 0, usual, _lowest_values(mdp, guessed & (leak == 0)[:, None]))
+
+
+def _parts_of(mdp: MDP) -> Int[Array, " S"]:
+    outcomes = mdp.outcomes
+    state = outcomes.pair // mdp.num_actions
+    moves = (outcomes.probability > 0) & ~outcomes.done
+    return _connected_parts(state, namespace(outcomes).where(moves, outcomes.next_state, state), mdp.num_states)
+
+
 def _lowest_values(mdp: MDP, guessed: PairMask) -> Float[Array, " S"]:
     """The lowest return that the rewards in each state's part of the log allow; in no part, those of the whole."""
     if is_concrete(guessed) and not guessed.any():
@@ -172,7 +194,7 @@ def _lowest_values(mdp: MDP, guessed: PairMask) -> Float[Array, " S"]:
     xp = namespace(outcomes)
     state = outcomes.pair // mdp.num_actions
     seen = outcomes.probability > 0
-    part = _connected_parts(state, xp.where(seen & ~outcomes.done, outcomes.next_state, state), mdp.num_states)
+    part = _parts_of(mdp)
     rewards = xp.where(seen, outcomes.reward, np.inf)
     least = xp.full(len(part), np.inf)
     if xp is np:
