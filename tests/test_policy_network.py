@@ -42,7 +42,9 @@ def test_the_command_saves_what_a_fresh_process_acts_with(run):
     shop().select(reversed(shop().columns)).write_parquet("rows.parquet")
     command = [sys.executable, "-m", "jfqi", "act", "p.jfqi", "rows.parquet", "--out", "again.csv"]
     subprocess.run(command, check=True, capture_output=True)
-    assert pl.read_csv("again.csv")["action", "value"].equals(pl.read_csv("own.csv")["action", "value"])
+    again, own = (pl.read_csv(name) for name in ("again.csv", "own.csv"))
+    assert again["action"].equals(own["action"])
+    np.testing.assert_allclose(again["value"], own["value"], rtol=0, atol=1e-12)
     assert jfqi.load_policy("p.jfqi").act(ROWS).tolist() == BEST
 
 

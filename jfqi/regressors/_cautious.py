@@ -144,10 +144,11 @@ class CautiousQ:
         return _in_blocks(partial(CautiousQ._on_block, self), states)
 
     def _on_block(self, states: Array) -> Array:
-        points = self.squash(states)
+        # In float32, a row's values would depend on its place in the block, and a near tie could go either way.
+        points = self.squash(states).astype(np.float64)
         centre, spread, charge = self.scale
-        q = centre + spread * _action_values(self.layers, points).astype(np.float64)
-        return mask_barred(q - charge * rarity(self.behaviour, points).astype(np.float64), self.tried)
+        q = centre + spread * _action_values(self.layers, points)
+        return mask_barred(q - charge * rarity(self.behaviour, points), self.tried)
 
     def arrays(self) -> dict[str, np.ndarray]:
         named = {"inputs": np.stack(dataclasses.astuple(self.squash)), "scale": self.scale, "tried": self.tried}
