@@ -44,7 +44,7 @@ class Gym:
             episode += 1
         return jfqi.Dataset(*map(np.array, zip(*rows, strict=True)))
 
-    def behaviour_score(self, log, behaviour):
+    def behaviour_score(self, log):
         return log.reward.sum() / (log.episode[-1] + 1)
 
     def score(self, act):
@@ -72,7 +72,7 @@ class Car:
     def log(self, behaviour, seed):
         return self.problem.log(jax.random.key(seed))
 
-    def behaviour_score(self, log, behaviour):
+    def behaviour_score(self, log):
         rng = np.random.default_rng(0)
         return np.mean([self.score(lambda states: rng.integers(2, size=len(states))) for _ in range(5)])
 
@@ -100,7 +100,7 @@ class Sepsis:
         state, following = self.features[log.state], self.features[log.next_state]
         return jfqi.Dataset(state, log.action, log.reward, following, log.done, log.episode)
 
-    def behaviour_score(self, log, behaviour):
+    def behaviour_score(self, log):
         return float(jfqi.evaluate(*self.model).value)
 
     def score(self, act):

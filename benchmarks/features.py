@@ -38,7 +38,7 @@ def scores(name, behaviour, spoil=unchanged, seeds=SEEDS):
     for seed in seeds:
         rng = np.random.default_rng(seed)
         log = task.log(behaviour, seed)
-        logged.append(task.behaviour_score(log, behaviour))
+        logged.append(task.behaviour_score(log))
         log = dataclasses.replace(log, state=spoil(log.state, rng), next_state=spoil(log.next_state, rng))
         policy = jfqi.learn(log, task.gamma)
         learned.append(task.score(lambda states, policy=policy, rng=rng: policy.act(spoil(states, rng))))

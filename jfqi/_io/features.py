@@ -132,11 +132,15 @@ def _learn_numbers(sheet: Sheet, parts: list[tuple[str, RowIds]], kind: Kind) ->
         return Column(first, kind), readings
     known = readings[0][~np.isnan(readings[0])]
     if not len(known):
-        raise InputError(f"{sheet.source}: column {first!r} is blank in every state. {_leave_out()}.")
+        raise _all_blank(sheet, first)
     median = np.median(known)
     if sheet.frame[first].dtype == pl.Float32:
         median = np.float32(median)
     return Column(first, kind, median=float(median > 0.5 if kind == "flag" else median)), readings
+
+
+def _all_blank(sheet: Sheet, name: str) -> InputError:
+    return InputError(f"{sheet.source}: column {name!r} is blank in every state. {_leave_out()}.")
 
 
 def _leave_out() -> str:
@@ -154,7 +158,7 @@ def _learn_categories(sheet: Sheet, parts: list[tuple[str, RowIds]], exact: bool
     labels, ids = encode(sheet.with_columns(used), [[name] for name, _ in parts], exact)
     places = [own[rows] for own, (_, rows) in zip(ids, parts, strict=True)]
     if (places[0] < 0).all():
-        raise InputError(f"{sheet.source}: column {first!r} is blank in every state. {_leave_out()}.")
+        raise _all_blank(sheet, first)
     commonest = int(np.bincount(places[0][places[0] >= 0]).argmax())
     categories = (*labels, BLANK) if any((own < 0).any() for own in places) else labels.labels
     return Column(first, "category", categories, commonest), [np.where(own < 0, len(labels), own) for own in places]
