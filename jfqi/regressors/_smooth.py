@@ -63,7 +63,14 @@ def forward(layers: Layers, points: Float[Array, "m d"]) -> Float[Array, "m _"]:
 
 
 def descend(
-    loss: Callable[[Layers, Array], Array], layers: Layers, moments: Any, steps: tuple[Scalar, Scalar], planned: Scalar
+    loss: Callable[[Layers, Array], Array],
+    layers: Layers,
+    moments: Any,
+    steps: tuple[Scalar, Scalar],
+    planned: Scalar,
+    *,
+    learning_rate: Scalar = _LEARNING_RATE,
+    sparsity: float = _SPARSITY,
 ) -> tuple[Layers, Any, Array]:
     """Adam on `loss(layers, step)` over a range of steps, and the mean loss. The rate falls along one cosine.
 
@@ -74,12 +81,13 @@ def descend(
     def update(step: Array, state: tuple[Layers, Any, Array]) -> tuple[Layers, Any, Array]:
         layers, moments, total = state
         progress = jnp.minimum(step / planned, 1).astype(jnp.float32)
-        rate = _LEARNING_RATE * (_LAST_RATE + (1 + jnp.cos(np.float32(np.pi) * progress)) / 2)
+        rate = learning_rate * (_LAST_RATE + (1 + jnp.cos(np.float32(np.pi) * progress)) / 2)
         value, gradient = jax.value_and_grad(loss)(layers, step)
         updates, moments = optax.adam(rate).update(gradient, moments)
         (weight, bias), *others = optax.apply_updates(layers, updates)
-        length = jnp.sqrt(jnp.square(weight).sum(1, keepdims=True))
-        weight *= 1 - rate * _SPARSITY / jnp.maximum(length, rate * _SPARSITY)
+        if sparsity:
+            length = jnp.sqrt(jnp.square(weight).sum(1, keepdims=True))
+            weight *= 1 - rate * sparsity / jnp.maximum(length, rate * sparsity)
         return [(weight, bias), *others], moments, total + value
 
     layers, moments, total = lax.fori_loop(*steps, update, (layers, moments, jnp.zeros((), jnp.float32)))
