@@ -127,6 +127,9 @@ def check_closure(
 ) -> Closure:
     """Measures max over f′ of min over f of ‖f − T f′‖² under ρ, and tests T F ⊆ F.
 
+    A backup counts as a member if they agree on every pair within four units in the last place of F's dtype, or of
+    the model's if that is coarser, relative to E|r| + γ P|V| at that pair.
+
     Args:
         F: The class: `[N, S, A]`, or a `FunctionClass`. For a grid the error is bracketed.
         mdp: The model.

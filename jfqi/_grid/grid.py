@@ -29,7 +29,8 @@ class GridClass(FunctionClass):
     members. Ties go to the level that is listed first, so a cell with no data takes `levels[0]`.
 
     An update gives the member as `.q`. Its `.index` is the place in `stack()`, or None for a grid with too many
-    members to number in int32. `check_closure` brackets the inherent Bellman error.
+    members to number in int32. `check_closure` brackets the inherent Bellman error. Grids work under `jit`
+    and `vmap`.
 
     Attributes:
         levels: The values, in any order.

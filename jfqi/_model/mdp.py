@@ -94,13 +94,14 @@ class MDP:
         """Builds a model from arrays. Works under `jit` and `vmap`.
 
         Args:
-            P: Transition probabilities, `[S, A, S]` or `[A, S, S]`; or a list of A sparse `[S, S]` matrices.
+            P: Transition probabilities, `[S, A, S]`, or `[A, S, S]` as in pymdptoolbox; or a list of A sparse
+                `[S, S]` matrices.
             R: Rewards, `[S, A]` or shaped like `P`. In `[S, A]` rewards, -inf bars the action.
             gamma: The discount, in [0, 1].
             start: The law of the first state, `[S]`; by default uniform over non-terminal states.
             terminal: `[S]` flags. Entering such a state ends the episode; its rows are ignored.
             allowed: `[S, A]` flags. A barred action never enters a max; its row is ignored.
-            layout: The order of `P`'s axes, "sas" or "ass". It is needed only where the arrays cannot tell.
+            layout: The order of `P`'s axes, "sas" or "ass". It is needed only where S = A.
 
         >>> MDP.from_arrays([[[1.0], [1.0]]], [[0.0, 1.0]], gamma=0.5).shape
         (1, 2)
@@ -183,7 +184,11 @@ class MDP:
 
     @classmethod
     def from_gymnasium(cls, env: Any, *, gamma: ArrayLike) -> "MDP":
-        """Reads the table `env.unwrapped.P` of a toy-text environment, and its start law."""
+        """Reads the table `env.unwrapped.P` of a toy-text environment, and its start law.
+
+        An environment whose table may be untrue is refused: one under a wrapper that changes `step` or `reset`, and
+        Taxi with a fickle passenger. Gymnasium's time limit, checkers, recorders and renderers are accepted.
+        """
         columns, start = read_toy_text(env)
         return cls.from_outcomes(*columns, gamma=gamma, start=start)
 

@@ -30,7 +30,7 @@ class Learned:
         policy: Its greedy actions; -1 for bad input.
         visits: The updates of each pair.
         history: `q` as it was along the way, or None. A shorter run repeats its last entry.
-        labels: What the ids stand for.
+        labels: What the ids stand for; for a list of logs, the union of their labels.
     """
 
     q: Float[Array, "*runs S A"]
@@ -63,12 +63,14 @@ def q_learning(
         gamma: The discount, which may be 1.
         step: A pair's k-th update has α = step / k^decay.
         decay: Above 1/2, the limit is Q*: of the true model on fresh rows, of the counted one on replayed rows.
-        init: The first values: one number, a table `[S, A]` or a `Fit`.
+        init: The first values: one number, a table `[S, A]` or a `Fit`. A `Fit`, or an earlier result's `q`, is matched
+            by label.
         key: A JAX random key, to replay rows drawn at random. By default they are taken once, in order.
         updates: How many rows to draw; by default as many as the log has.
         history: Keeps `q` after each of the "episodes", or after every so many updates.
         shape: (S, A). By default the logs tell.
-        floor: The value of a state that is reached but never acted in; by default the lowest possible.
+        floor: The value of a state that is reached but never acted in; by default the lowest that the rewards in its
+            connected part of the log allow.
 
     >>> log = Dataset(state=[0, 0], action=[0, 1], reward=[1.0, 0.75], next_state=[0, 0], done=[1, 0])
     >>> q_learning(log, gamma=0.5, key=jax.random.key(0), updates=10_000).q.round(3)

@@ -29,7 +29,7 @@ class ValueEstimate:
         v: A state with no visit keeps its initial value. Under a trace, NaN marks bad input.
         visits: The rows that counted for each state.
         history: `v` as it was along the way, or None. A shorter run repeats its last entry.
-        labels: What the ids stand for.
+        labels: What the ids stand for; for a list of logs, the union of their labels.
         value: For Monte Carlo, the mean return of an episode.
         lower: For Monte Carlo with a declared range, Hoeffding's lower bound on the expected return.
         upper: The upper bound. The two hold together with probability at least 1 − δ.
@@ -62,7 +62,7 @@ def td0(
         gamma: The discount, which may be 1.
         step: α, for one pass over the rows in order. By default the batch limit: the counted model's values.
         decay: A state's k-th update has α = step / k^decay.
-        init: The first values: one number, `[S]` or a `Fit`.
+        init: The first values: one number, `[S]` or a `Fit`. A `Fit`, or an earlier result's `v`, is matched by label.
         history: With a `step`, keeps `v` after each of the "episodes", or after every so many rows.
         shape: (S, A). By default the logs tell.
 
@@ -97,6 +97,12 @@ def monte_carlo(
 
     A cut is not an ending: there G goes on with the estimate for the state that was reached. Only first visits
     in episodes that all end give an unbiased mean. Without an episode column, each ending closes an episode.
+    At γ = 1, a log whose cut episodes make the batch limit unbounded is refused.
+
+    For n episodes, the interval's radius is the range of a return times √(log(2/δ) / 2n). A cut episode enters the
+    lower end with the worst possible remainder, and the upper end with the best. A return, finished or cut, that
+    contradicts `value_range` is an error.
+
 
     The arguments are those of `td0`, whose batch limit is here the mean of the returns, and the following.
 

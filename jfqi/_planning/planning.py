@@ -57,8 +57,18 @@ class Evaluation:
 def solve(mdp: MDP) -> Solution:
     """Solves Q* = T Q* by policy iteration. Works under `jit`, `vmap` and `grad`.
 
-    Ties go to the lowest action. At γ = 1 they go to one that ends the episode, which another greedy policy may not.
-    There a loop whose mean rewards are 0 counts as an ending, and a model whose value is unbounded is refused.
+    The result is exact up to rounding, and each state is rounded at the scale of the values that it can reach.
+    Ties go to the lowest action. Derivatives in P, R, the start law and γ come from the Bellman equation, at the cost
+    of one more linear solve. Where actions tie, they are those of the action that is picked.
+
+    At γ = 1:
+
+    - Ties go to the action that heads most directly for an ending, since another greedy policy may never end.
+    - A loop whose mean rewards are all 0 counts as an ending, so a fair bet that can be repeated is worth 0. A mean
+      counts as 0 within 1e-14 of the mean size of the rewards; or within 1e-7 to 2e-7, if the probabilities or a
+      trace are in float32.
+    - A loop whose rewards cancel only over several steps has no total, and is never chosen.
+    - A model whose optimal value is unbounded in some state is refused.
 
     >>> solve(MDP.from_arrays([[[1.0], [1.0]]], [[0.0, 1.0]], gamma=0.5)).q
     array([[1., 2.]])
@@ -82,6 +92,7 @@ def _solve(mdp: MDP, endless: str) -> Solution:
 def evaluate(mdp: MDP, policy: PolicyLike, horizon: int | None = None) -> Evaluation:
     """Solves V^π = R_π + γ P_π V^π. Works under `jit`, `vmap` and `grad`.
 
+    Rounding and derivatives are as in `solve`, and there are also derivatives in the policy's probabilities.
     At γ = 1, a state from which the policy can loop at a cost for ever has the value -inf. A policy
     that can earn reward for ever is refused.
 

@@ -116,7 +116,10 @@ def sample_complexity(
 ) -> SampleComplexity:
     """Finds how many independent rows FQI needs to lose at most `loss`, except with probability δ.
 
-    The chance of failure need not fall as n grows, so sizes up to 10¹² or more are tried. Cannot be traced.
+    The chance of failure need not fall as n grows. So the simulation first draws a quarter of `repeats` logs at each
+    power of 4 up to 10¹² or more, and then `repeats` logs at sizes 19% apart around the last one that failed. If the
+    confidence band still reaches above δ at a larger size, it looks around that one too. The band says nothing of the
+    sizes between those simulated. Long work shows a progress bar on a terminal. Cannot be traced.
 
     Args:
         key: A JAX random key.

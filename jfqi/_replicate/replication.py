@@ -80,6 +80,9 @@ def replicate(
 ) -> Replication:
     """Runs exact FQI on many independent logs. They are drawn as counts, so their size costs nothing.
 
+    The counts are exact multinomial draws, by table look-up for small n and by binomials for large n. Blocks of logs
+    run under `vmap`. Long work shows a progress bar on a terminal. Cannot be traced.
+
     Args:
         key: A JAX random key.
         mdp: The model.

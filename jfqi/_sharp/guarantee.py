@@ -84,7 +84,8 @@ def guarantee(
 ) -> Guarantee:
     """Bounds the loss of FQI on n independent rows of a known model. It needs no closure, coverage or γ < 1.
 
-    The rewards must be those of the model's outcomes, with no further noise. Cannot be traced.
+    The rewards must be those of the model's outcomes, with no further noise. Long work shows a progress bar on a
+    terminal. Cannot be traced.
 
     Args:
         F: The class, fixed before the data: `[N, S, A]`, or a `FunctionClass` that is small enough to stack.

@@ -65,6 +65,7 @@ def analyze(
 
     The guarantees need F to be fixed before the data, and the log to be drawn from `mdp` under the stated law.
     If the log refutes that law, they are withheld and the exact quantities remain. Cannot be traced.
+    A run of `Linear` that diverges is analysed up to the iteration at which it stopped.
 
     Args:
         mdp: The true model, which also gives γ.
@@ -83,7 +84,8 @@ def analyze(
         horizon: For episodes, the limit on their length that was set beforehand.
         independent: Vouches that the rows were independent: for counts, which cannot tell, and for rows that
             were put in an order that looks like trajectories.
-        sharp: Whether to work out the sharp guarantee; by default, unless that would take long.
+        sharp: Whether to work out the sharp guarantee; by default, unless N (N S A + 512 K) is above 2³⁴ for a
+            model with K outcomes.
     """
     checks.require_concrete("The analysis branches on its values", mdp, F, data, rho, init, behaviour, policy)
     learner = _as_learner(F, mdp)

@@ -34,7 +34,7 @@ class Analysis:
             the worst member.
         refusals: Why the textbook's guarantee is infinite; empty if it is not.
         ladder: The proof's eleven rungs, from the true loss to the slow bound. Only the step from 8 to 9
-            can go down. Rung 8 is NaN for a class that is too large to list.
+            can go down. Rung 8 is NaN for a class that is not a stack and has over 2¹⁸ entries in all.
         optimal_value: J*. With a `policy`, its true value.
         value: J(π). With a `policy`, its estimated value.
         fit: As from `fqi`.
@@ -48,13 +48,14 @@ class Analysis:
         errors: The error of each iteration, and its split.
         radius: The bounds on every iteration's error, as from `bounds.radius`.
         worst_error: What they bound: the largest ‖φ(f′) − T f′‖ on this log, over F ∪ {f₀}.
-        deviation: The largest |L_D − E L_D| on this log, over members and targets.
+        deviation: The largest |L_D − E L_D| on this log, over members and targets; NaN where rung 8 is.
         deviation_bound: Hoeffding's bound on it.
         regret: The performance-difference identity: each state's share of `suboptimality`. With a `policy`, its share
             of `value − optimal_value`.
         value_gap: |V_f − V*| of the last iterate.
         value_gap_bound: Jiang's Lemma 1: |f − Q*| at the action that maximises max(f, Q*).
-        norm_bound: Jiang's equation (1), a bound on the loss that lies between rungs 2 and 6.
+        norm_bound: Jiang's equation (1): Σ γᵗ (‖f − Q*‖ under d_t × π* + ‖f − Q*‖ under d_t × π), where d_t is the
+            law of π's state at time t. For γ < 1 it bounds the loss, and lies between rungs 2 and 6.
         residual_bound: 2 √C ‖f − T f‖ / (1 − γ), a bound on the loss from the last iterate alone.
         sup_bound: Singh and Yee's 2 sup |f − Q*| / (1 − γ).
     """

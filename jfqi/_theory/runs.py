@@ -30,7 +30,8 @@ class Errors:
         total: η_j = ‖f_j − T f_{j−1}‖, which is at most `estimation + approximation`.
         approximation: ‖h − T f_{j−1}‖, which no amount of data removes.
         estimation: ‖f_j − h‖.
-        excess: `total`² − `approximation`², the split that always adds up. For a linear class it is `estimation`².
+        excess: `total`² − `approximation`², the split that always adds up. For a linear class with no ridge it is
+            `estimation`².
         distance: ‖f_j − Q*‖.
         sup: sup |f_j − T f_{j−1}|, for `bounds.propagate`.
     """

@@ -38,7 +38,7 @@ class Certificate:
         v_lower: A lower bound on the policy's value in each state.
         v_upper: An upper bound on it.
         behaviour_lower: The expected return of the logged episodes is at least this. None if the log has no
-            episodes, or if they do not begin as `start` says.
+            episodes, if its rows do not chain into them, or if they do not begin as `start` says.
         behaviour_upper: That return is at most this, or None.
         value_range: What was known of any return without the log, (lowest, highest).
         delta: δ.
@@ -95,12 +95,15 @@ def certify(
         data: A log of state ids.
         gamma: The discount. 1 needs `value_range`.
         policy: A `Fit`, actions `[S]`, probabilities `[S, A]` or a function of state ids; by default the one with
-            the best certified value. A `Fit` and its `policy` are matched to the log by label.
+            the best certified value. A `Fit` and its `policy` are matched to the log by label, and refused if they
+            lack one of its states or play an action that it lacks.
         reward_range: (lowest, highest) of any reward that can ever be paid. Never read it off the log.
         start: The law of an episode's first state: `[S]`, or a mapping from labels to probabilities. By default
             it is estimated from the log's episodes.
         delta: The chance that any of the bounds is wrong.
         value_range: (lowest, highest) of the return from any step on, under any policy. It tightens the bounds.
+            It is an error if the log contradicts it: by a finished return, by a cut one that no remainder could
+            bring inside, or by the bounds on some action's value.
         shape: (S, A), if these are all the states and actions that exist. By default there may be any number of
             other states, each worth anything in the range; the actions are those that the log knows of.
 

@@ -42,11 +42,20 @@ def candidates(functions: Iterable[Any], data: Dataset, *, batch_size: int = 819
 
     A value of -inf keeps an action out of the max. Where the log takes that action all the same, or a next
     state has no other, it is read as the least value that the candidate has on the log, outliers aside.
+    NaN and +inf are errors.
+
+    - A `Fit`, its iterates and its `q` are matched to the log by label and by feature name, and refused if they lack
+      a state, a logged action or a feature. An action that only they know stays in their max.
+    - Any other function, or for ids a table `[S, A]`, is in the log's ids and order of features.
+    - A PyTorch module may be plain, scripted, frozen, or from `torch.export`, whose program will also do. It runs on
+      its own device, in its own precision and batch size, with dropout off. One that was exported or traced with
+      dropout on is refused.
+    - A d3rlpy algorithm with discrete actions is read by `predict_value`, for each action.
+    - Any other object is read by its `predict`. A scikit-learn model that was fitted on a frame gets its columns by
+      name.
 
     Args:
-        functions: Each maps states (ids `[m]` or features `[m, d]`, as NumPy) to `[m, A]`. It is a callable, a
-            PyTorch module or program, a discrete d3rlpy algorithm, an object with `predict`, or for ids a table
-            `[S, A]`. A `Fit`, its iterates and its `q` are matched to the log by label and by feature name.
+        functions: Each maps states (ids `[m]` or features `[m, d]`, as NumPy) to `[m, A]`.
         data: The log.
         batch_size: The most states in one call.
 
