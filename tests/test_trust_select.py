@@ -207,3 +207,14 @@ def test_bad_input(change, message):
 def test_a_dict_of_candidates_is_refused_as_a_dict():
     with pytest.raises(jfqi.InputError, match="a list of Q-functions, not one dict"):
         jfqi.candidates({"zero": lambda x: 0 * x}, feature_log(0))
+
+
+def test_bvft_doubts_a_winner_that_is_no_better_than_a_constant():
+    # One state pays 1 for ever, and Q* is 100. Another, seldom seen, ends at once.
+    log = Dataset([0] * 9990 + [1] * 10, [0] * 10_000, [1.0] * 10_000, [0] * 10_000, [False] * 9990 + [True] * 10)
+    untrained, rough, exact = [[2], [1]], [[100], [60]], [[100], [1]]
+    found = jfqi.select([untrained, rough], log, 0.99)
+    assert found.scores == pytest.approx([0.98, 59 * 0.001**0.5], rel=1e-3)
+    assert found.ranking.tolist() == [1, 0] and "cannot tell" in found.doubt and "doubt=" in repr(found)
+    found = jfqi.select([untrained, rough, exact], log, 0.99)
+    assert found.index == 2 and found.doubt is None

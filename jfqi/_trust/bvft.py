@@ -45,6 +45,17 @@ class Rows(NamedTuple):
         """r + γ max f(s′, ·) − f(s, a)."""
         return self.reward + self.discount * f[self.next_place] - f[self.place]
 
+    def offset(self, f: Float[Array, " places"], slack: float) -> float:
+        """How far f must be shifted to bring its mean residual within `slack` of 0; or 0, if no shift changes that."""
+        leak = self.weight @ (1 - self.discount)
+        excess = max(abs(float(self.weight @ self.residuals(f))) - slack, 0)
+        return float(excess / leak) if leak > 0 else 0.0
+
+    def best_constant(self) -> float:
+        """The value, the same for all states and actions, that has the least mean square residual."""
+        leak = 1 - self.discount
+        return float(self.weight @ (leak * self.reward) / (self.weight @ leak**2)) if self.weight @ leak > 0 else 0.0
+
 
 def default_resolutions(F: Float[Array, "N places"], rows: Rows) -> Float[Array, " 5"]:
     """1/8 to 1/128 of the median spread of a candidate's values. The gaps around outliers do not count in it."""

@@ -21,6 +21,8 @@ from jfqi._trust.finite_class import Candidates, candidates
 RULES = ("bvft", "minimax", "residual")
 # Differences of values up to this size can be squared and summed in float64.
 _LARGEST = 1e140
+# BVFT has found something if its winner has at most this share of the score of a constant.
+_CLEAR_WIN = 0.5
 
 
 @record
@@ -28,13 +30,15 @@ class Selection:
     """A ranking of N candidates. It is an estimate, and bounds no policy's value.
 
     Attributes:
-        index: The candidate with the least score; the lowest, among ties.
-        ranking: All of them, best first.
+        index: The first of the ranking.
+        ranking: The candidates by their scores, best first; the lowest first, among ties. With a `doubt`, by the sum
+            of the score and the shift that would bring the candidate's mean residual within two standard errors of 0.
         scores: Of each candidate; lower is better.
         resolution: For BVFT, the one at which each score was reached; otherwise None.
         refuted: The candidates that are not Q*; the chance that Q* itself is marked is at most δ. One
             that is not marked may still be bad. None unless `reward_range` is declared.
         rule: What the scores are.
+        doubt: Why BVFT cannot tell good candidates from bad ones on this log; otherwise None.
     """
 
     index: int
@@ -43,9 +47,10 @@ class Selection:
     resolution: Float[Array, " N"] | None
     refuted: Bool[Array, " N"] | None
     rule: str = static()
+    doubt: str | None = static(default=None)
 
     def __repr__(self) -> str:
-        return describe(self, ("index", "rule", "ranking", "scores", "refuted"))
+        return describe(self, ("index", "rule", "ranking", "scores", "refuted", "doubt"))
 
 
 def select(
@@ -103,22 +108,48 @@ def select(
     if reward_range is not None:
         rewards, span = declared_ranges(data, Episodes.if_any(data), gamma, reward_range, value_range)
         refuted = _refute(found, counts, gamma, rewards, span, delta)
-    scores, resolution = _score(found.F, counts, gamma, rule, resolutions)
-    ranking = np.argsort(scores, kind="stable")
-    return Selection(int(ranking[0]), ranking, scores, resolution, refuted, rule)
+    F = found.F[..., 0]
+    resolution = doubt = None
+    if rule == "bvft":
+        scores, resolution, doubt = _tournament(F, bvft.Rows.of(counts, gamma), resolutions)
+    else:
+        scores = _minimax(found.F, counts, gamma) if rule == "minimax" else _residual(F, counts, gamma)
+    errors = scores if doubt is None else scores + _offsets(F, counts, gamma, len(data))
+    ranking = np.argsort(errors, kind="stable")
+    return Selection(int(ranking[0]), ranking, scores, resolution, refuted, rule, doubt)
 
 
 @in_float64
-def _score(F: Array, counts: Counts, gamma: float, rule: str, resolutions: Array | None) -> tuple[Array, Array | None]:
-    if rule == "minimax":
-        return _minimax(F, counts, gamma), None
-    F = F[..., 0]
+def _tournament(F: Array, rows: bvft.Rows, resolutions: Array | None) -> tuple[Array, Array, str | None]:
+    """A constant takes part too, to show what a function scores that knows nothing. As a rival it exposes nothing."""
+    resolutions = bvft.default_resolutions(F, rows) if resolutions is None else resolutions
+    entrants = np.vstack([F, np.full(F.shape[1], rows.best_constant())])
+    scores, resolution = bvft.tournament(entrants, rows, resolutions)
+    best = scores[:-1].min()
+    doubt = (
+        f"The best score is {best:.3g}, and a constant scores {scores[-1]:.3g}, so the scores cannot tell "
+        "good candidates from bad ones. Evaluate their policies before you choose."
+    )
+    return scores[:-1], resolution[:-1], doubt if best > _CLEAR_WIN * scores[-1] else None
+
+
+def _offsets(F: Array, counts: Counts, gamma: float, size: int) -> Float[Array, " N"]:
+    """How far each candidate's level is off, beyond two standard errors on a log of this `size`.
+
+    Residuals of one sign add up over the horizon, which their root mean square does not show. By that alone, a
+    candidate that has hardly begun to learn beats one that has the right values and a few rough spots.
+    """
     rows = bvft.Rows.of(counts, gamma)
-    if rule == "residual":
-        return np.sqrt([(rows.weight * rows.residuals(f) ** 2).sum() + counts.noise for f in F]), None
-    return bvft.tournament(F, rows, bvft.default_resolutions(F, rows) if resolutions is None else resolutions)
+    slacks = 2 * _residual(F, counts, gamma) / np.sqrt(size)
+    return np.array([rows.offset(f, slack) for f, slack in zip(F, slacks, strict=True)])
 
 
+def _residual(F: Array, counts: Counts, gamma: float) -> Array:
+    rows = bvft.Rows.of(counts, gamma)
+    return np.sqrt([(rows.weight * rows.residuals(f) ** 2).sum() + counts.noise for f in F])
+
+
+@in_float64
 def _minimax(F: Array, counts: Counts, gamma: float) -> Array:
     losses = empirical_loss(F, F, counts, gamma)
     return losses.diagonal() - losses.min(1)
