@@ -29,7 +29,7 @@ REGRESSORS = {
     "KNN(pessimism=0.5)": KNN(pessimism=0.5),
     "Kernel()": Kernel(),
     "Kernel(pessimism=0.5)": Kernel(pessimism=0.5),
-    "Linear(Tiles(), ridge=1)": Linear(Tiles(), ridge=1),
+    "Linear(Tiles())": Linear(Tiles()),
     "MLP()": MLP(),
     BEST: MLP(pessimism=0.3),
     TREES: Sklearn(ExtraTreesRegressor(50, n_jobs=-1, random_state=0)),

@@ -40,7 +40,7 @@ def random_log(seed=0, rows=300):
 
 
 LOG, PROBES = random_log(), np.random.default_rng(1).normal(size=(20, 2))
-SMALL_MLP = MLP((16,), steps=100, batch_size=64)
+SMALL_MLP = MLP((16,), steps=100, batch_size=64, learning_rate=0.01)
 REGRESSORS = {
     "knn": KNN(),
     "kernel": Kernel(),

@@ -153,7 +153,12 @@ def _report(policy: LookupPolicy, data: dict[str, Any], arguments: argparse.Name
 
 
 def _progress(method: Method) -> str:
-    status = "converged" if method.status == "converged" else "stopped short of convergence"
+    endings = {
+        "converged": "converged",
+        "flat": "gave every state the same values, which the log contradicts,",
+        "tied": "could not tell the actions apart in most states",
+    }
+    status = endings.get(method.status, "stopped short of convergence")
     steps = "" if method.iterations is None else f" after {method.iterations:,} iteration(s)"
     return f"{method.regressor} at gamma {method.gamma:.10g}: {status}{steps}"
 

@@ -11,6 +11,8 @@ from jfqi._model.ranges import highest_return
 _GROWTH = 1 + EPS**0.5
 # Noisy fits overshoot the possible values a little, but not by this factor.
 _FAR = 10
+# Nor does a short spell of growth prove anything until they overshoot what the rewards can add by this factor.
+_OVERSHOOT = 2
 _SHORTEST_WINDOW = 3
 
 
@@ -18,10 +20,11 @@ _SHORTEST_WINDOW = 3
 def escapes(run: Run, size: Scalar, first_size: Scalar, reward_size: Scalar, gamma: Scalar) -> tuple[Flag, Flag]:
     """Whether values of this `size` are larger than exact backups could make them, while the residuals still grow.
 
-    Also whether that is beyond doubt, since they grew at every late step or the values are far too large.
+    Also whether that is beyond doubt, since they grew at every late step to well past that, or are far too large.
     """
     xp = namespace(run.residuals, gamma)
-    ceiling = first_size + xp.minimum(run.steps * reward_size, highest_return(reward_size, 0, gamma))
+    earned = xp.minimum(run.steps * reward_size, highest_return(reward_size, 0, gamma))
+    ceiling = first_size + earned
     capacity = len(run.residuals)
     age = np.arange(capacity, dtype=np.int32)
     latest_first = run.residuals[(run.steps - 1 - age) % capacity]
@@ -30,4 +33,4 @@ def escapes(run: Run, size: Scalar, first_size: Scalar, reward_size: Scalar, gam
     earlier = xp.where((age >= window) & (age < 2 * window), latest_first, 0)
     suspect = (run.steps >= 2 * window) & (size > ceiling) & (late.max() > _GROWTH * earlier.max())
     steady = ((age[1:] >= 2 * window) | (latest_first[:-1] > latest_first[1:])).all()
-    return suspect, suspect & (steady | (size > _FAR * ceiling))
+    return suspect, suspect & ((steady & (size > first_size + _OVERSHOOT * earned)) | (size > _FAR * ceiling))

@@ -10,6 +10,7 @@ from jax import lax
 
 from jfqi._base import Array, ArrayLike, Flag, Float, InputError, Int, Scalar, record, static
 from jfqi._fqi.functions import QFunction, QLike
+from jfqi._fqi.status import Status
 from jfqi._model.counts import Counts
 from jfqi._model.data import Dataset
 from jfqi._model.policy import Policy
@@ -91,6 +92,10 @@ class Fitter(ABC, Generic[Iterate]):
     def diverges(self, run: "Run") -> Flag:
         """Whether a run that used all its iterations is on its way to infinity."""
         return np.False_
+
+    def degeneracy(self, iterate: Iterate, data: Dataset) -> Status | None:
+        """`FLAT` or `TIED`, if a concrete run's last iterate ignores what the log shows to matter."""
+        return None
 
     def explain_failure(self) -> None:
         """Raises with the cause, after a concrete run has ended as invalid."""

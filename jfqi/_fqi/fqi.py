@@ -85,6 +85,10 @@ def fqi(
         fitter.explain_failure()
     diverged = branch(run.status == Status.RAN_OUT.code, lambda: fitter.diverges(run), lambda: np.False_)
     status = namespace(diverged, run.status).where(diverged, Status.DIVERGED.code, run.status)
+    if isinstance(data, Dataset) and is_concrete(run, status) and is_usable(status):
+        with jax.core.eval_context():
+            degeneracy = fitter.degeneracy(run.iterate, data)
+        status = status if degeneracy is None else np.asarray(degeneracy.code)
     function = fitter.finish(fitter.at_rest(run.iterate, run.status == Status.CONVERGED.code))
     table = function.table
     q, greedy_actions = spoil(is_usable(status), (table, None if table is None else argmax(table)))

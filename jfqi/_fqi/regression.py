@@ -11,10 +11,12 @@ import numpy as np
 from jfqi._base import Array, ArrayLike, Bool, Flag, Float, InputError, Scalar, checks, record, static
 from jfqi._base.loops import bucket, pad_rows, spoil
 from jfqi._base.precision import is_concrete, namespace
+from jfqi._fqi.degeneracy import actions_matter, all_tie, is_flat, is_mostly_tied, sample_rows, states_matter
 from jfqi._fqi.divergence import escapes
 from jfqi._fqi.fitter import Fitter, Rules
 from jfqi._fqi.functions import QFunction, QLike, first_values
 from jfqi._fqi.loop import Run
+from jfqi._fqi.status import Status
 from jfqi._model.bellman import expected_values, greedy, mask_barred, on_allowed, state_values
 from jfqi._model.counts import Counts, check_rows, table_shape
 from jfqi._model.data import Dataset
@@ -255,15 +257,42 @@ class RegressionFitter(Fitter[_Iterate]):
     def diverges(self, run: Run) -> Flag:
         if is_concrete(self.factor) and self.factor <= 1:
             return np.False_
+        # Targets that are clipped cannot grow.
+        is_free = np.True_ if self.limits is None else namespace(self.limits).isinf(self.limits).any()
         reward_size = np.abs(self.backup.reward).max()
         suspect, evident = escapes(run, abs(run.iterate.next_q).max(), run.iterate.first_size, reward_size, self.gamma)
-        if is_concrete(suspect) and suspect:
+        if is_concrete(suspect, is_free) and suspect and is_free:
             # A stable linear map can grow for a long while before it shrinks; its spectrum tells.
             next_q = self._next_q(run.iterate)
             radius = self.solver.radius(self.backup.slopes(next_q), self.backup.targets(next_q, self.gamma))
             if radius is not None:
                 return self.gamma * radius > 1
-        return evident & (self.factor > 1)
+        return evident & (self.factor > 1) & is_free
+
+    def degeneracy(self, iterate: _Iterate, data: Dataset) -> Status | None:
+        backup = self.backup
+        next_q = iterate.next_q[: len(data)]
+        targets = backup.targets(self._next_q(iterate), self.gamma)
+        rows = sample_rows(len(data))
+        # The values at the next states are at hand, and clear most fits.
+        may_be_flat = is_flat(next_q[rows], backup.playable[rows], targets)
+        may_be_tied = backup.shares is None and is_mostly_tied(next_q[rows], backup.playable[rows])
+        if not (may_be_flat or may_be_tied):
+            return None
+        states = data.state[rows]
+        action = data.action[rows]
+        q = np.asarray(self.finish(iterate).model(states))
+        playable = q > -np.inf
+        if is_flat(q, playable, targets):
+            # What is left of the fit's own slope is no evidence.
+            level = np.broadcast_to(next_q.max(0), next_q.shape)
+            if states_matter(states, action, backup.targets(level, self.gamma)[rows]):
+                return Status.FLAT
+        if may_be_tied and is_mostly_tied(q, playable):
+            outcomes = np.column_stack([targets[rows], self._moves(data, rows)])
+            if actions_matter(states, action, outcomes, np.flatnonzero(all_tie(q, playable))):
+                return Status.TIED
+        return None
 
     def finish(self, iterate: _Iterate) -> QFunction:
         backup = self.backup
@@ -271,6 +300,14 @@ class RegressionFitter(Fitter[_Iterate]):
         if backup.tried.ndim == 1:
             return QFunction(FeatureQ(function, backup.tried, backup.next_state.shape[1]), backup.labels)
         return QFunction.of_table(function(np.arange(len(backup.tried), dtype=np.int32)), backup.tried, backup.labels)
+
+    @np.errstate(over="ignore")
+    def _moves(self, data: Dataset, rows: Array) -> Float[Array, "m _"]:
+        """How the features change in these rows; nothing for ids, or if no move can change a return."""
+        has_stakes = np.ptp(data.reward) > 0 or (data.reward.any() and data.done.any())
+        if not (data.has_features and has_stakes and self.gamma > 0):
+            return np.zeros((len(rows), 0))
+        return self.backup.next_state[rows].astype(np.float64) - data.state[rows]
 
     def _next_q(self, iterate: _Iterate) -> Float[Array, "n A"]:
         next_q = iterate.next_q[: len(self.backup.reward)]

@@ -92,7 +92,7 @@ class Fit(Policy):
     def act(
         self, states: States | None = None, *, ids: ArrayLike | None = None, labels: Iterable[object] | None = None
     ) -> Array:
-        """The greedy actions `[m]`; ties go to the lowest. Under a trace, -1 marks a failure.
+        """The greedy actions `[m]`; exact ties go to the lowest. Under a trace, -1 marks a failure.
 
         States that are given by their labels get the labels of their actions. All others get ids.
 

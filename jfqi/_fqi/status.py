@@ -11,13 +11,19 @@ from jfqi._base import Array, Flag
 
 
 class Status(enum.StrEnum):
-    """How a run of FQI ended. Each member equals its text, so `fit.status == "converged"` works, traced or not."""
+    """How a run of FQI ended. Each member equals its text, so `fit.status == "converged"` works, traced or not.
+
+    A regressor's fit is flat if it ignores the state, and tied if it mostly ignores the action, although the log shows
+    that these matter. Such a fit keeps its values and its policy.
+    """
 
     RAN_OUT = "ran out"
     CONVERGED = "converged"
     CYCLED = "cycled"
     DIVERGED = "diverged"
     INVALID = "invalid"
+    FLAT = "flat"
+    TIED = "tied"
 
     def __repr__(self) -> str:
         return repr(self.value)

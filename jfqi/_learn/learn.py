@@ -140,7 +140,8 @@ def _iterate(regressor: Learner | Regressor, log: Dataset, gamma: float, iterati
     fit = fqi(regressor, log, gamma, _horizon(gamma) if iterations is None else iterations)
     if not is_usable(fit.status.code):
         raise InputError(_UNBOUNDED)
-    if must_settle and fit.status != Status.CONVERGED:
+    came_to_rest = fit.status in (Status.FLAT, Status.TIED) and fit.steps < fit.iterations and fit.cycle_length < 2
+    if must_settle and not (fit.status == Status.CONVERGED or came_to_rest):
         raise InputError(
             f"The values did not settle in {int(fit.steps):,} iterations. "
             f"Use a lower {option('gamma', placeholder='G')}, "

@@ -6,14 +6,15 @@ The weights are found once, with a k-d tree. An iteration is then one sparse pro
 import dataclasses
 from collections.abc import Callable, Iterator
 from functools import partial
-from typing import Self, TypeAlias
+from typing import NamedTuple, Self, TypeAlias
 
 import numpy as np
 
-from jfqi._base import Array, ArrayLike, Float, Int, checks, record, static
+from jfqi._base import EPS, Array, ArrayLike, Float, Int, checks, record, static
 from jfqi._base.loops import bucket, pad_rows, segment_sum, take
 from jfqi._base.operators import SLAB, Sparse
 from jfqi._base.precision import namespace
+from jfqi._fqi.degeneracy import are_best
 from jfqi._fqi.fitter import Fitter, Learner
 from jfqi._fqi.regression import RegressionFitter, RowBackup, Solver, as_rows
 from jfqi._model.counts import Counts
@@ -39,6 +40,8 @@ class KNN(Learner):
 
     Rows in one and the same state are all taken or all left, so there may be more than k. No plain id is nearer
     than another, so without `features` or `pessimism` a log of ids is fitted by `Table()`.
+
+    Among actions that tie, the policy takes the one whose neighbours are nearest, which the log supports best.
 
     Args:
         k: The number of neighbours.
@@ -69,6 +72,8 @@ class KNN(Learner):
 @dataclasses.dataclass(frozen=True, eq=False)
 class Kernel(Learner):
     """Ormoneit and Sen's smoother: the mean of the action's targets, weighted by exp(−distance² / 2 h²).
+
+    Ties are broken as in `KNN`.
 
     Args:
         bandwidth: h, in standardised features. By default it follows the density of the log: at each
@@ -109,6 +114,20 @@ def _gaussian(bandwidth: float | None, distance: Array, rows: Array) -> Array:
     return rows * np.exp((distance[:1] ** 2 - distance**2) / variance / 2)
 
 
+class _Neighbours(NamedTuple):
+    """Those of a block of points.
+
+    Attributes:
+        weight: Sums to 1 for each action that has rows.
+        distance: The mean one to an action's neighbours; inf if it has no rows.
+    """
+
+    block: slice
+    weight: Float[Array, "k m A"]
+    site: Int[Array, "k m A"]
+    distance: Float[Array, "m A"]
+
+
 class _Smoother:
     """Weights on the sites, which are the distinct (state, action) of a log, numbered action by action."""
 
@@ -133,19 +152,32 @@ class _Smoother:
             for *_, tree in self.trees
         )
 
-    def weights(self, points: Array) -> Iterator[tuple[slice, Float[Array, "k _ A"], Int[Array, "k _ A"]]]:
-        """For each block of points, weights and their sites. They sum to 1 for each action that has rows."""
+    def weights(self, points: Array) -> Iterator[_Neighbours]:
         size = max(_BLOCK_WEIGHTS // (self.neighbours * self.num_actions), 1)
         for start in range(0, len(points), size):
             block = slice(start, min(start + size, len(points)))
             weight = np.zeros((self.neighbours, block.stop - start, self.num_actions))
             site = np.zeros(weight.shape, np.int32)
+            mean_distance = np.full(weight.shape[1:], np.inf)
             for action, first, tree in self.trees:
                 distance, index = neighbours_in(tree, points[block], min(self.neighbours, tree.n))
                 mass = self.mass(distance, self.rows[first + index])
                 weight[: len(mass), :, action] = mass / mass.sum(0)
                 site[: len(mass), :, action] = first + index
-            yield block, weight, site
+                mean_distance[:, action] = distance.mean(0)
+            yield _Neighbours(block, weight, site, mean_distance)
+
+
+def _favour_nearest(q: Float[Array, "m A"], distance: Float[Array, "m A"]) -> Float[Array, "m A"]:
+    """Lowers by a last bit the best actions that would otherwise win a tie against one with nearer neighbours."""
+    xp = namespace(q)
+    is_best = are_best(q, distance < np.inf)
+    nearest = xp.where(is_best, distance, np.inf).argmin(1, keepdims=True)
+    value = xp.take_along_axis(q, nearest, 1)
+    # XLA reads a subnormal number as 0.
+    just_below = value - xp.maximum(EPS * abs(value), np.finfo(np.float64).tiny)
+    is_earlier = np.arange(q.shape[1])[None] < nearest
+    return xp.where(is_best & ((q > value) | (is_earlier & (q == value))), just_below, q)
 
 
 @record
@@ -156,8 +188,12 @@ class _Average:
     def __call__(self, points: Array) -> Float[Array, "m A"]:
         checks.require_concrete("An averager searches for a state's neighbours outside JAX", points)
         xp = namespace(self.means)
-        blocks = self.smoother.weights(points)
-        return xp.concatenate([(weight * xp.asarray(self.means)[site]).sum(0) for _, weight, site in blocks])
+        means = xp.asarray(self.means)
+        blocks = [
+            _favour_nearest((near.weight * means[near.site]).sum(0), near.distance)
+            for near in self.smoother.weights(points)
+        ]
+        return xp.concatenate(blocks)
 
 
 @record
@@ -192,7 +228,7 @@ class _Averaging(Solver[Array]):
         length = count if count <= SLAB else SLAB * bucket(-(-count // SLAB))
         weights = np.zeros((length, bucket(len(points)), smoother.num_actions))
         sites = np.zeros(weights.shape, np.int32)
-        for block, weight, site in smoother.weights(points):
+        for block, weight, site, _ in smoother.weights(points):
             weights[:count, block] = weight
             sites[:count, block] = site
         rows = pad_rows(smoother.rows, bucket(len(smoother.rows)), 1)

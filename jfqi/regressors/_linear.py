@@ -17,7 +17,8 @@ from jfqi._fqi.regression import Chain, Function, RegressionFitter, RowBackup, S
 from jfqi._model.counts import Counts
 from jfqi._model.data import Dataset
 from jfqi._model.policy import Policy
-from jfqi.regressors._features import Features, TileCode, feature_map, product, require_size
+from jfqi.regressors._features import Features, Radial, TileCode, Tiles, feature_map, product, require_size
+from jfqi.regressors._network import possible_returns
 from jfqi.regressors._scaling import Scaled
 
 # A NumPy array or a SciPy sparse one; in the loop, an `Operator`.
@@ -42,7 +43,9 @@ class Linear(Learner):
         features: φ: `Tiles()`, `Radial()`, a function from states to `[m, d]` or `[m, A, d]`, or for ids a table
             `[S, d]` or `[S, A, d]`. By default a constant and the standardised states; for ids, an indicator of each.
         ridge: Adds ridge × |w_a − w_free|² to each action's sum of squares, where w_free gives that least
-            target everywhere, as nearly as φ can.
+            target everywhere, as nearly as φ can. By default 0; but 1 for `Tiles` and `Radial`, whose rarely visited
+            features make plain least squares diverge. With those two and a ridge, next values are also clipped to the
+            returns that the log's rewards allow.
 
     >>> import jfqi
     >>> log, features = jfqi.problems.two_state_divergence()
@@ -51,10 +54,11 @@ class Linear(Learner):
     """
 
     features: Features = None
-    ridge: float = 0.0
+    ridge: float | None = None
 
     def bind(self, data: Dataset | Counts, gamma: ArrayLike, policy: Policy | None = None) -> RegressionFitter:
-        ridge = checks.as_scalar("ridge", self.ridge, 0)
+        is_supplied = isinstance(self.features, Tiles | Radial)
+        ridge = float(is_supplied) if self.ridge is None else checks.as_scalar("ridge", self.ridge, 0)
         number = None
         if isinstance(data, Counts):
             checks.require_concrete("Linear is set up outside JAX", data)
@@ -73,7 +77,10 @@ class Linear(Learner):
             design, onward = map(scaled, (design, onward))
             phi = Chain((phi, scaled))
         solver = _LeastSquares.of(design, onward, data.action, backup.num_actions, ridge, number)
-        return RegressionFitter.of(solver, backup, gamma, Chain((phi,)))
+        fitter = RegressionFitter.of(solver, backup, gamma, Chain((phi,)))
+        if is_supplied and ridge > 0:
+            return dataclasses.replace(fitter, limits=possible_returns(backup, fitter.gamma))
+        return fitter
 
 
 @in_float64

@@ -2,21 +2,17 @@
 
 import dataclasses
 
-import jax
-import jax.numpy as jnp
 import numpy as np
-from jax import lax
 
 from jfqi._base import Array, ArrayLike, Float, Int, Scalar, checks, record, static
 from jfqi._base.loops import map_blocks, take
-from jfqi._base.precision import namespace
 from jfqi._fqi.fitter import Learner
 from jfqi._fqi.regression import RegressionFitter, Solver
 from jfqi._model.counts import Counts
 from jfqi._model.data import Dataset
 from jfqi._model.policy import Policy
 from jfqi.regressors._density import balanced_pool, wary_backup
-from jfqi.regressors._features import Encoded, Features, product
+from jfqi.regressors._features import Encoded, Features
 from jfqi.regressors._network import (
     BLOCK_ROWS,
     Layers,
@@ -27,14 +23,15 @@ from jfqi.regressors._network import (
     split_key,
     squared_error,
 )
+from jfqi.regressors._smooth import descend, forward
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class MLP(Learner):
-    """A float32 ReLU network with one output for each action, trained by Adam on standardised inputs and targets.
+    """A float32 network with one output for each action, trained by Adam on standardised inputs and targets.
 
-    Each fit starts from the last one's weights, and its learning rate falls to 0 along a cosine. Next values
-    are clipped to the range of returns that the log's rewards allow.
+    Its hidden layers are normalised and smooth, so no unit can die. Each fit starts from the last one's weights, and
+    its learning rate falls along a cosine. Next values are clipped to the returns that the log's rewards allow.
 
     Args:
         hidden: The width of each hidden layer.
@@ -52,7 +49,7 @@ class MLP(Learner):
     _: dataclasses.KW_ONLY
     steps: int = 500
     batch_size: int = 256
-    learning_rate: float = 0.01
+    learning_rate: float = 0.003
     seed: int = 0
     balance: bool = True
     features: Features = None
@@ -76,25 +73,13 @@ class MLP(Learner):
             action=log.backup.pad(log.action, -1),
             onward=log.backup.pad(log.onward),
             pool=Pool.of(pool),
-            start=Network.of(layers, rng.integers(2**32, size=2, dtype=np.uint32), _forward),
+            start=Network.of(layers, rng.integers(2**32, size=2, dtype=np.uint32), forward),
             learning_rate=np.float32(checks.as_scalar("learning_rate", self.learning_rate, 0, ends=False)),
             steps=min(checks.as_count("steps", self.steps), 2**31 - 1),
             batch_size=None if is_whole else batch_size,
         )
         fitter = RegressionFitter.of(solver, wary_backup(log, self.pessimism), gamma, log.encoder)
         return dataclasses.replace(fitter, limits=possible_returns(log.backup, gamma))
-
-
-def _forward(layers: Layers, points: Float[Array, "m d"]) -> Float[Array, "m A"]:
-    xp = namespace(layers, points)
-    for weight, bias in layers[:-1]:
-        activation = product(points, weight) + xp.asarray(bias)[None]
-        points = xp.where(activation < 0, 0, activation)
-    return product(points, layers[-1][0]) + xp.asarray(layers[-1][1])[None]
-
-
-def _loss(layers: Layers, batch: Array) -> Array:
-    return squared_error(_forward(layers, batch[:, :-2]), batch)
 
 
 @record
@@ -116,20 +101,19 @@ class _Training(Solver[Network]):
         return self.start
 
     def fit(self, model: Network, targets: Array) -> tuple[Network, Array]:
-        import optax
-
         network = model.rescaled(targets, self.action >= 0)
         table = network.table(self.points, self.action, targets)
         key, offsets = split_key(model.key, self.batch_size or 0)
-        schedule = optax.cosine_decay_schedule(self.learning_rate, self.steps)
 
-        def descend(step: Array, network: Network) -> Network:
+        def loss(layers: Layers, step: Array) -> Array:
             batch = table if self.batch_size is None else take(table, self.pool.draw(offsets, step))
-            adam = optax.adam(schedule(step.astype(jnp.float32)))
-            updates, moments = adam.update(jax.grad(_loss)(network.layers, batch), network.moments)
-            return dataclasses.replace(network, layers=optax.apply_updates(network.layers, updates), moments=moments)
+            return squared_error(forward(layers, batch[:, :-2]), batch)
 
-        network = lax.fori_loop(np.int32(0), np.int32(self.steps), descend, dataclasses.replace(network, key=key))
+        steps = np.int32(0), np.int32(self.steps)
+        layers, moments, _ = descend(
+            loss, network.layers, network.moments, steps, steps[1], learning_rate=self.learning_rate, sparsity=0
+        )
+        network = dataclasses.replace(network, layers=layers, moments=moments, key=key)
         return network, map_blocks(lambda points: network(points), BLOCK_ROWS, self.onward)
 
     def function(self, model: Network) -> Network:
