@@ -11,7 +11,7 @@ nav:
       - guarantee.md
       - regressors.md
       - policies.md
-      # - features.md
+      - features.md
       - estimates.md
       - trust.md
       - online-methods.md

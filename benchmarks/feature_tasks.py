@@ -5,6 +5,8 @@ import functools
 import importlib.util
 from collections.abc import Callable
 from pathlib import Path
+from types import SimpleNamespace
+from typing import NamedTuple
 
 import gymnasium
 import jax
@@ -15,21 +17,38 @@ from tests.instances import icu_sepsis
 
 ROWS = 20_000
 SCORED_EPISODES = 50
+BEHAVIOUR_EPISODES = 300
+_VALUED_STEPS = 1000
 # Each episode follows a task's rule, with a chance of a random action that is drawn from these.
 BEHAVIOURS = {"random": (1.0,), "mixed": (0.15, 0.5, 1.0), "near-expert": (0.05,)}
 
 
+class Worth(NamedTuple):
+    """The task's own score, and the discounted return from the log's starts, which is what an estimate aims at."""
+
+    score: float
+    value: float
+
+
 @dataclasses.dataclass(frozen=True)
 class Gym:
-    """A Gymnasium task, scored by its mean undiscounted return. `rule` is decent, and far from the best."""
+    """A Gymnasium task, scored by its mean undiscounted return. `rule` is a decent policy."""
 
     name: str
     rule: Callable
     gamma = 0.99
+    behaviours = tuple(BEHAVIOURS)
+
+    def make(self):
+        return gymnasium.make(self.name).unwrapped
+
+    @property
+    def limit(self):
+        return gymnasium.spec(self.name).max_episode_steps
 
     def log(self, behaviour, seed):
         rng = np.random.default_rng(seed)
-        env = gymnasium.make(self.name)
+        env = gymnasium.wrappers.TimeLimit(self.make(), self.limit)
         rows = []
         episode = 0
         while len(rows) < ROWS:
@@ -44,23 +63,55 @@ class Gym:
             episode += 1
         return jfqi.Dataset(*map(np.array, zip(*rows, strict=True)))
 
-    def behaviour_score(self, log):
-        return log.reward.sum() / (log.episode[-1] + 1)
+    def behave(self, behaviour):
+        """The behaviour's `Worth`, over many episodes."""
+        rng = np.random.default_rng(0)
+        chance = np.resize(BEHAVIOURS[behaviour], BEHAVIOUR_EPISODES)
+        num_actions = self.make().action_space.n
 
-    def score(self, act):
-        envs = [gymnasium.make(self.name).unwrapped for _ in range(SCORED_EPISODES)]
+        def act(states):
+            random = rng.integers(num_actions, size=len(states))
+            return np.where(rng.random(len(states)) < chance, random, list(map(self.rule, states)))
+
+        return self.play(act, BEHAVIOUR_EPISODES)
+
+    def play(self, act, episodes=SCORED_EPISODES):
+        """The score stops at the task's time limit. The value does not, since a log's cuts are no endings."""
+        envs = [self.make() for _ in range(episodes)]
         states = np.array([env.reset(seed=seed)[0] for seed, env in enumerate(envs)])
-        running = set(range(len(envs)))
-        total = 0.0
-        for _ in range(gymnasium.spec(self.name).max_episode_steps):
+        running = set(range(episodes))
+        rewards = np.zeros(max(self.limit, _VALUED_STEPS))
+        for step in range(len(rewards)):
             actions = np.asarray(act(states))
             for lane in sorted(running):
                 states[lane], reward, done, _, _ = envs[lane].step(int(actions[lane]))
-                total += reward
+                rewards[step] += reward / episodes
                 running -= {lane} if done else set()
             if not running:
                 break
-        return total / len(envs)
+        return Worth(rewards[: self.limit].sum(), rewards @ self.gamma ** np.arange(len(rewards)))
+
+
+class Pendulum(Gym):
+    """With three torques. It never ends, and every step has a cost."""
+
+    def make(self):
+        torques = np.array([[-2.0], [0.0], [2.0]], np.float32)
+        return gymnasium.wrappers.TransformAction(super().make(), torques.__getitem__, gymnasium.spaces.Discrete(3))
+
+
+def swing_up(state):
+    """Pumps energy until there is enough to reach the top, and balances there."""
+    cosine, sine, speed = state
+    if cosine > 0.85:
+        return 2 * (sine + 0.25 * speed < 0)
+    return 2 * (speed * (15 * (1 - cosine) - speed**2 / 2) > 0)
+
+
+def land(state):
+    from gymnasium.envs.box2d.lunar_lander import heuristic
+
+    return heuristic(SimpleNamespace(unwrapped=SimpleNamespace(continuous=False)), state)
 
 
 class Car:
@@ -68,22 +119,33 @@ class Car:
 
     problem = jfqi.problems.CarOnTheHill()
     gamma = problem.gamma
+    behaviours = ("random",)
 
     def log(self, behaviour, seed):
         return self.problem.log(jax.random.key(seed))
 
-    def behaviour_score(self, log):
+    def behave(self, behaviour):
         rng = np.random.default_rng(0)
-        return np.mean([self.score(lambda states: rng.integers(2, size=len(states))) for _ in range(5)])
+        runs = [self.play(lambda states: rng.integers(2, size=len(states)), 2000) for _ in range(5)]
+        return Worth(*np.mean(runs, 0))
 
-    def score(self, act):
-        return self.problem.score(act)
+    def play(self, act, episodes=1):
+        states = np.tile([-0.5, 0.0], (episodes, 1))
+        running = np.ones(episodes, bool)
+        value = 0.0
+        for step in range(200):
+            following, reward, done = self.problem.step(states, act(states))
+            value += self.gamma**step * reward[running].sum() / episodes
+            running &= ~done
+            states = np.where(running[:, None], following, states)
+        return Worth(self.problem.score(act), value)
 
 
 class Sepsis:
     """50,000 stays under the clinicians' policy, with each state's 47 features in place of its label."""
 
     gamma = 1.0
+    behaviours = ("clinicians",)
 
     @functools.cached_property
     def model(self):
@@ -100,11 +162,14 @@ class Sepsis:
         state, following = self.features[log.state], self.features[log.next_state]
         return jfqi.Dataset(state, log.action, log.reward, following, log.done, log.episode)
 
-    def behaviour_score(self, log):
-        return float(jfqi.evaluate(*self.model).value)
+    def behave(self, behaviour):
+        return self._worth(self.model[1] if behaviour == "clinicians" else np.full(self.model[1].shape, 1 / 25))
 
-    def score(self, act):
-        return float(jfqi.evaluate(self.model[0], np.asarray(act(self.features))).value)
+    def play(self, act):
+        return self._worth(np.asarray(act(self.features)))
+
+    def _worth(self, policy):
+        return Worth(*[float(jfqi.evaluate(self.model[0], policy).value)] * 2)
 
 
 TASKS = {
@@ -113,4 +178,7 @@ TASKS = {
     "Acrobot": Gym("Acrobot-v1", lambda state: 2 * (state[5] > 0)),
     "Car on the hill": Car(),
     "ICU-Sepsis": Sepsis(),
+    # These two played no part in choosing the defaults.
+    "LunarLander": Gym("LunarLander-v3", land),
+    "Pendulum": Pendulum("Pendulum-v1", swing_up),
 }

@@ -16,10 +16,11 @@ from jfqi._io import from_d3rlpy, from_frame, from_minari, from_mushroom, read_l
 from jfqi._io.log import LogOptions
 from jfqi._io.model import Model
 from jfqi._io.summary import Log, Summary
-from jfqi._learn.estimate import Estimate, estimate
+from jfqi._learn.estimate import estimate
 from jfqi._learn.learn import learn, load_policy
 from jfqi._learn.lookup import LookupPolicy
 from jfqi._learn.policy import Policy
+from jfqi._learn.verdict import Estimate
 from jfqi._model.bellman import bellman_backup, greedy_policy
 from jfqi._model.counts import Counts, count
 from jfqi._model.data import Dataset

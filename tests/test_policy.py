@@ -256,7 +256,7 @@ def test_features_give_a_policy_with_a_reason_and_no_file(tmp_path):
         assert policy.act(rows).tolist() == ["sell", "sell", "buy", "buy"]
     assert (policy.act({"y": 1, "x": 2}), policy.values([-2, -2])) == ("buy", 1)
     assert np.isnan(policy.estimate.value)
-    assert "features" in policy.estimate.reason
+    assert "cross-fitted" in policy.estimate.reason
     with pytest.raises(InputError, match="cannot be saved"):
         policy.save(tmp_path / "policy.jfqi")
     assert os.listdir(tmp_path) == []

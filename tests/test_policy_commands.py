@@ -10,7 +10,7 @@ import polars as pl
 import pytest
 
 import jfqi
-from jfqi._cli import figures
+from jfqi._cli import table_page
 from jfqi._cli.verdict import interval
 from tests.test_cli import FEATURES, LOG, run  # noqa: F401
 
@@ -44,9 +44,9 @@ def test_fit_ends_with_the_assumptions_and_the_verdict(run, saved):
     assert (found["estimate"]["value"], found["estimate"]["behaviour"]) == pytest.approx((3, 1.8))
 
 
-@pytest.mark.parametrize(("text", "reason"), [(LOG, "only"), (FEATURES, "features")])
-def test_fit_gives_a_reason_in_place_of_a_number(run, text, reason):
-    lines = run("fit in.csv --gamma 0.5", text).splitlines()
+@pytest.mark.parametrize(("text", "options", "reason"), [(LOG, "", "only"), (FEATURES, "--neighbours 1", "cross-fit")])
+def test_fit_gives_a_reason_in_place_of_a_number(run, text, options, reason):
+    lines = run(f"fit in.csv --gamma 0.5 {options}", text).splitlines()
     assert lines[-3].startswith("estimate          none: ")
     assert reason in lines[-3]
     assert lines[-1].startswith("verdict           not shown")
@@ -138,7 +138,7 @@ def test_evaluate_does_not_flatter_a_policy_on_the_log_that_chose_it(run, regres
         ("fit x.csv --gamma 0.9 --save q --regressor knn", FEATURES, "--save needs the default regressor"),
         ("fit x.csv --gamma 0.9 --save q --neighbours 2", FEATURES, "--save needs the default regressor"),
         ("fit in.csv --gamma 0.9 --score x.csv --save x.csv", FEATURES, "also an input"),
-        ("fit x.csv --gamma 0.9 --report q", FEATURES, "--report needs states that are labels"),
+        ("fit x.csv --gamma 0.9 --report q --neighbours 2", FEATURES, "--report needs the default regressor"),
         ("fit x.csv --gamma 0.9 --regressor table", FEATURES, "--regressor table needs states that are labels"),
         ("fit x.csv --gamma 0.9 --regressor kernel --neighbours 2", FEATURES, "is for --regressor knn"),
         ("fit x.csv --gamma 0.9 --regressor knn", LOG, "--regressor knn needs states that are features"),
@@ -167,7 +167,7 @@ def test_the_report_holds_the_numbers_and_draws_any_label(run):
     ]
     assert json.loads(Path("a/b/report.json").read_text())["estimate"]["value"] == pytest.approx(1.25)
     assert Path("a/b/report.png").read_bytes().startswith(b"\x89PNG")
-    value, _, support, shares, departures = figures.page(jfqi.load_policy("p"), "in.csv").axes
+    value, _, support, shares, departures = table_page.page(jfqi.load_policy("p"), "in.csv").axes
     assert [line.get_xdata()[0] for line in value.lines[1::2]] == pytest.approx([0.75, 1.25])
     assert [bar.get_height() for bar in support.containers[0]] == [0, 0, 0, 1]
     assert [bar.get_height() for bar in shares.patches] == [0.75, 0.25, 0.25, 0.75]
@@ -178,7 +178,8 @@ def test_the_report_holds_the_numbers_and_draws_any_label(run):
 def test_a_report_with_no_estimate_says_why(run):
     run("fit in.csv --gamma 0.5 --save p", LOG)
     assert (
-        "There is no estimate: the log has only" in figures.page(jfqi.load_policy("p"), "").axes[0].texts[0].get_text()
+        "There is no estimate: the log has only"
+        in table_page.page(jfqi.load_policy("p"), "").axes[0].texts[0].get_text()
     )
 
 

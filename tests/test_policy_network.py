@@ -37,12 +37,20 @@ def shop():
 
 
 def test_the_command_saves_what_a_fresh_process_acts_with(run):
-    printed = run("fit in.csv --gamma 0.5 --state size,hue,wet --save p.jfqi --out own.csv", shop().write_csv())
+    printed = run(
+        "fit in.csv --gamma 0.5 --state size,hue,wet --save p.jfqi --out own.csv --report r", shop().write_csv()
+    )
     assert "the whole policy is in p.jfqi" in printed
+    assert printed.splitlines()[-1].split(None, 1) == ["verdict", "better than the logged behaviour"]
+    changed = dict(pl.read_csv("r/columns.csv").rows())
+    assert list(changed) == ["hue", "size", "wet"] and changed["wet"] == 0 and Path("r/report.png").exists()
     shop().select(reversed(shop().columns)).write_parquet("rows.parquet")
     command = [sys.executable, "-m", "jfqi", "act", "p.jfqi", "rows.parquet", "--out", "again.csv"]
     subprocess.run(command, check=True, capture_output=True)
     again, own = (pl.read_csv(name) for name in ("again.csv", "own.csv"))
+    assert own["wet"].equals(shop()["wet"])
+    found = json.loads(run("evaluate rows.parquet --gamma 0.5 --state wet,hue,size --policy p.jfqi --json"))
+    assert found["estimate"] == json.loads(Path("r/report.json").read_text())["estimate"]
     assert again["action"].equals(own["action"])
     np.testing.assert_allclose(again["value"], own["value"], rtol=0, atol=1e-12)
     assert jfqi.load_policy("p.jfqi").act(ROWS).tolist() == BEST
@@ -63,10 +71,14 @@ def test_a_loaded_policy_is_the_fit_that_was_saved(tmp_path):
     assert (tmp_path / "again").read_bytes() == (tmp_path / "policy").read_bytes()
 
 
-def test_a_file_of_version_one_still_loads():
-    policy = jfqi.load_policy(FIXTURE)
+@pytest.mark.parametrize(
+    ("name", "values"),
+    [("network", [0.99998, 0.99973, 0.99975, 0.99998]), ("networks", [0.9997, 0.99497, 0.80444, 0.9997])],
+)
+def test_a_file_of_version_one_still_loads(name, values):
+    policy = jfqi.load_policy(FIXTURE.with_name(f"{name}-v1.jfqi"))
     assert policy.act(ROWS).tolist() == BEST
-    assert policy.values(ROWS).tolist() == pytest.approx([0.99998, 0.99973, 0.99975, 0.99998], abs=1e-4)
+    assert policy.values(ROWS).tolist() == pytest.approx(values, abs=2e-5)
     assert policy.act(pl.DataFrame(ROWS).clear()).shape == (0,)
 
 

@@ -7,8 +7,11 @@ import numpy as np
 import pytest
 
 import jfqi
+from jfqi._model.distinct import Distinct
 from jfqi.regressors import CautiousMLP
-from jfqi.regressors._cautious import CautiousQ, cautious_q
+from jfqi.regressors._cautious import committee_of
+from jfqi.regressors._committee import Committee
+from jfqi.regressors._glitches import Leaps
 from jfqi.regressors._smooth import Squashed
 
 ROWS = 4000
@@ -52,7 +55,9 @@ def test_values_along_a_corridor_in_any_units(unit):
     fit = fitted(log)
     places = np.arange(-4, 4) / 4
     assert fit.act(unit * states(places, rng)).all()
-    np.testing.assert_allclose(fit.values(unit * states(places, rng)) / unit, 0.9 ** np.arange(8)[::-1], atol=0.04)
+    right = 0.9 ** np.arange(8)[::-1]
+    left = 0.9 * np.append(right[0], right[:-1])
+    np.testing.assert_allclose(fit.predict(unit * states(places, rng)) / unit, np.c_[left, right], atol=0.04)
 
 
 def test_an_action_is_not_trusted_where_the_log_lacks_it():
@@ -88,6 +93,27 @@ def test_a_sentinel_does_not_flatten_a_feature(share):
     np.testing.assert_array_equal(fit.act(PROBES), LINE > 0)
 
 
+def test_a_backup_passes_over_a_glitch_but_not_over_a_lasting_gap():
+    """One episode of twelve rows, whose reward is its row number. The cell is blank in states 2, 3, and 6 to 10."""
+    x = np.arange(13.0)[:, None]
+    log = jfqi.Dataset(x[:-1], np.zeros(12, int), x[:-1, 0], x[1:], x[:-1, 0] == 11)
+    distinct = Distinct.of(log)
+    leaps = Leaps.of(log, distinct, np.isin(distinct.states, [2, 3, 6, 7, 8, 9, 10]), gamma=0.5)
+    assert leaps.last.tolist() == [0, 3, *range(2, 12)]
+    assert leaps.earlier.tolist() == [0, 1 + 0.5 * 2] + [0] * 10
+    assert leaps.discount.tolist() == [1, 0.25] + [1] * 10
+
+
+def test_distinct_states_give_back_the_log():
+    rng = np.random.default_rng(0)
+    state, following = rng.choice([-1.0, -0.0, 0.0, 1.0, 2.0], (2, 500, 3))
+    log = jfqi.Dataset(state, np.zeros(500, int), np.zeros(500), following, rng.random(500) < 0.2)
+    distinct = Distinct.of(log)
+    assert len(distinct.states) == len({tuple(row) for row in [*state, *following[~log.done]]})
+    np.testing.assert_array_equal(distinct.states[distinct.state], state)
+    np.testing.assert_array_equal(distinct.states[distinct.next_state], np.where(log.done[:, None], state, following))
+
+
 def test_a_value_beyond_the_log_counts_as_its_edge():
     squash = Squashed.to(np.array([[0.0, 5], [1, 5], [3, 5]]))
     np.testing.assert_array_equal(squash(np.array([[1e308, 9], [-7, -1e308]])), squash(np.array([[3.0, 5], [0, 5]])))
@@ -95,12 +121,12 @@ def test_a_value_beyond_the_log_counts_as_its_edge():
 
 def test_the_fitted_function_is_its_arrays_and_can_be_traced():
     fit = fitted(bandit(at_random, lambda x, action, rng: action * x))
-    arrays = cautious_q(fit).arrays()
-    np.testing.assert_array_equal(CautiousQ.of_arrays(arrays)(PROBES), fit.predict(PROBES))
+    arrays = committee_of(fit).arrays()
+    np.testing.assert_array_equal(Committee.of_arrays(arrays)(PROBES), fit.predict(PROBES))
     np.testing.assert_allclose(jax.jit(fit.predict)(PROBES), fit.predict(PROBES), atol=1e-4)
     for name in ("inputs", "q1", "behaviour0", "tried"):
         with pytest.raises(ValueError):
-            CautiousQ.of_arrays(arrays | {name: arrays[name][1:]})
+            Committee.of_arrays(arrays | {name: arrays[name][1:]})
 
 
 def test_a_log_of_two_rows():

@@ -7,15 +7,15 @@ import numpy as np
 from jfqi._base import InputError
 from jfqi._base.errors import quoted
 from jfqi._cli.inputs import ROWS, add_reading_options, refuse_options
-from jfqi._cli.policy import Columns, add_output_options, present, require_writable, unseen_categories
+from jfqi._cli.policy import Columns, add_output_options, decided, present, require_writable, unseen_categories
 from jfqi._io.features import read_scored
 from jfqi._io.lazy import pl
 from jfqi._io.names import plain
 from jfqi._io.rows import read_rows, states_of
 from jfqi._io.sheet import Sheet
+from jfqi._learn.fitted import FeaturePolicy
 from jfqi._learn.learn import load_policy
 from jfqi._learn.lookup import LookupPolicy
-from jfqi._learn.policy import Policy
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -31,6 +31,7 @@ def run(arguments: argparse.Namespace) -> None:
     if isinstance(policy, LookupPolicy):
         _on_labels(policy, arguments)
     else:
+        assert isinstance(policy, FeaturePolicy)
         _on_features(policy, arguments)
 
 
@@ -59,13 +60,13 @@ def _on_labels(policy: LookupPolicy, arguments: argparse.Namespace) -> None:
     present(arguments, table, facts, {"rows": len(sheet), "unseen_rows": unseen_rows}, heading="actions")
 
 
-def _on_features(policy: Policy, arguments: argparse.Namespace) -> None:
+def _on_features(policy: FeaturePolicy, arguments: argparse.Namespace) -> None:
     encoding = policy.labels.state_columns
     if not encoding.columns:
         raise InputError(f"{arguments.policy} has features with no names, so no column fits them. Act from Python.")
     refuse_options(arguments, ("state",), f"is for labels; this policy reads the columns {quoted(encoding.names)}")
     scored = read_scored(arguments.rows, encoding, arguments.encoding, arguments.decimal, arguments.exact_labels)
-    added: Columns = {"action": policy.act(scored.features).tolist(), "value": policy.values(scored.features).tolist()}
+    added = decided(policy, scored.features)
     rows = len(scored.sheet)
     unseen_rows = int(np.any(list(scored.unseen.values()), axis=0).sum())
     facts = [("rows", f"{rows:,}"), ("never seen", unseen_categories(policy.labels, scored) or "none")]

@@ -12,17 +12,17 @@ from jfqi._base.errors import quoted
 from jfqi._base.writing import to_json
 from jfqi._cli.inputs import LOG, add_gamma, add_reading_options, load_log, summary_data
 from jfqi._cli.output import print_facts
-from jfqi._cli.verdict import estimate_data, estimate_facts
+from jfqi._cli.verdict import Facts, estimate_data, estimate_facts
 from jfqi._io.files import names_a_table
 from jfqi._io.rows import PolicyFile, read_policy_table
 from jfqi._io.summary import Log
-from jfqi._learn.estimate import Estimate, estimate
+from jfqi._learn.estimate import estimate
 from jfqi._learn.learn import learn, load_policy
 from jfqi._learn.lookup import LookupPolicy
+from jfqi._learn.policy import Policy
 from jfqi._learn.storage import holds_policy
+from jfqi._learn.verdict import Estimate
 from jfqi._model.policy import TablePolicy
-
-Facts = list[tuple[str, str]]
 
 _OWN_LOG = ("policy", "learned from this log, so the estimate is the cross-fitted one of jfqi fit")
 _OTHER_LOG = ("policy", "taken as given; if it was chosen with any of these rows, it looks better than it is")
@@ -45,24 +45,24 @@ def run(arguments: argparse.Namespace) -> None:
     path = Path(arguments.policy)
     saved = load_policy(path) if holds_policy(path) or not names_a_table(path) else None
     log = load_log(arguments)
-    if log.has_features:
-        raise InputError("An estimate needs states that are labels; these were read as features (see --states-are).")
-    if isinstance(saved, LookupPolicy):
-        found, notes = _of_saved(saved, log, arguments)
-    elif saved is not None:
-        raise InputError(f"{path} is a policy for states that are features, but the log's states are labels.")
-    else:
-        found, notes = _of_table(log, arguments)
+    if saved is not None and isinstance(saved, LookupPolicy) == log.has_features:
+        own, found_as = ("labels", "features") if log.has_features else ("features", "labels")
+        raise InputError(f"{path} is a policy for states that are {own}, but the log's were read as {found_as}.")
+    if saved is None and log.has_features:
+        raise InputError("A table of actions needs states that are labels; these are features (see --states-are).")
+    found, notes = _of_table(log, arguments) if saved is None else _of_saved(saved, log, arguments)
     if arguments.json:
         print(to_json(summary_data(log) | {"gamma": arguments.gamma, "notes": dict(notes)} | estimate_data(found)))
     else:
         print_facts([*log.summary.lines(), *notes, *estimate_facts(found)])
 
 
-def _of_saved(policy: LookupPolicy, log: Log, arguments: argparse.Namespace) -> tuple[Estimate, Facts]:
+def _of_saved(policy: Policy, log: Log, arguments: argparse.Namespace) -> tuple[Estimate, Facts]:
     found = estimate(log, arguments.gamma, policy, delta=arguments.delta)
     if policy.was_learned_from(log):
         return found, [_OWN_LOG]
+    if not isinstance(policy, LookupPolicy):
+        return found, [_OTHER_LOG]
     ids = log.labels.states.ids_in(policy.labels.states, len(log.states))
     is_seen = np.append(policy.is_seen, False)[np.where(ids < policy.num_states, ids, -1)]
     return found, [*_gaps(log, is_seen, "never seen", f"get the fallback, {policy.fallback!r}"), _OTHER_LOG]

@@ -8,31 +8,34 @@ from typing import Any
 from jfqi._base import InputError
 from jfqi._base.checks import as_gamma, optional_import
 from jfqi._base.writing import Writers, to_json
-from jfqi._cli import figures
+from jfqi._cli import feature_page, table_page
 from jfqi._cli.inputs import LOG, add_gamma, add_reading_options, load_log, refuse_options, summary_data
 from jfqi._cli.policy import (
     Columns,
     add_output_options,
     csv_writer,
+    decided,
     labelled,
     present,
     require_replaceable,
     require_writable,
     unseen_categories,
 )
-from jfqi._cli.verdict import estimate_data, estimate_facts
+from jfqi._cli.verdict import Facts, estimate_data, estimate_facts
 from jfqi._io.features import Scored, read_scored
 from jfqi._io.files import FORMATS
 from jfqi._io.model import start_law
 from jfqi._io.summary import Log
+from jfqi._learn.fitted import FeaturePolicy
 from jfqi._learn.learn import REGRESSORS, learn
 from jfqi._learn.lookup import LookupPolicy
+from jfqi._learn.network import NetworkPolicy
 from jfqi._learn.policy import Method, Policy
 from jfqi._model.ranges import require_faithful
 from jfqi._trust.certificate import Certificate, certify
 from jfqi.regressors import KNN
 
-_REPORT = ("report.png", "report.json", "states.csv")
+_REPORT = ("report.png", "report.json", "states.csv", "columns.csv")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -49,8 +52,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--iterations", type=int, metavar="K", help="stop the textbook algorithm after K fits")
     parser.add_argument("--seed", type=int, default=0, help="for the estimate's folds, and the networks (default: 0)")
     parser.add_argument("--save", metavar="POLICY", help="write the whole policy to this file, for jfqi act")
-    group = parser.add_argument_group("if states are labels")
-    group.add_argument("--report", type=Path, metavar="DIR", help=f"write {', '.join(_REPORT)} there")
+    parser.add_argument("--report", type=Path, metavar="DIR", help="write a page, its numbers and a table there")
     group = parser.add_argument_group("if states are features")
     group.add_argument("--score", metavar="FILE", help="the states to choose actions for (default: the log's own)")
     group.add_argument("--neighbours", type=int, metavar="K", help="use knn, with K neighbours")
@@ -68,10 +70,10 @@ def run(arguments: argparse.Namespace) -> None:
     log = load_log(arguments)
     if log.has_features:
         reason = "needs states that are labels, but these were read as features (see --states-are)"
-        refuse_options(arguments, ("report", "reward_range"), reason)
+        refuse_options(arguments, ("reward_range",), reason)
         if arguments.regressor != "auto" or arguments.neighbours is not None:
             reason = "needs the default regressor if states are features; leave out --regressor and --neighbours"
-            refuse_options(arguments, ("save",), reason)
+            refuse_options(arguments, ("save", "report"), reason)
     else:
         reason = "needs states that are features, but these were read as labels (see --states-are)"
         refuse_options(arguments, ("score", "neighbours"), reason)
@@ -89,23 +91,30 @@ def run(arguments: argparse.Namespace) -> None:
     if arguments.save is not None:
         files[arguments.save] = policy.write
         closing.append(("saved", f"the whole policy is in {arguments.save}"))
-    if not isinstance(policy, LookupPolicy):
+    if arguments.report is not None:
+        closing.append(("report", f"{', '.join(_report_names(log.has_features))} are in {arguments.report}"))
+    if isinstance(policy, FeaturePolicy):
         if scored is not None and scored.unseen:
             facts.append(("never seen", unseen_categories(log.labels, scored)))
-        closing += estimate_facts(policy.estimate)
-        present(arguments, _scored(policy, log, scored), facts, data, files=files, closing=closing)
-        return
-    facts.append(("other states", f"a state that the log never acts in gets the action {policy.fallback!r}"))
+        table = _scored(policy, log, scored)
+    else:
+        assert isinstance(policy, LookupPolicy)
+        facts += _of_labels(policy, log, data, arguments)
+        table = labelled(log.labels, policy.action, policy.value, policy.is_seen)
+    if arguments.report is not None:
+        files |= _report(policy, log, data, arguments)
+    present(arguments, table, facts, data, files=files, closing=closing + estimate_facts(policy.estimate))
+
+
+def _of_labels(policy: LookupPolicy, log: Log, data: dict[str, Any], arguments: argparse.Namespace) -> Facts:
+    """The fallback and any certificate, which also go into `data`."""
+    facts = [("other states", f"a state that the log never acts in gets the action {policy.fallback!r}")]
     data["fallback"] = policy.fallback
     if arguments.reward_range:
         certificate = _certify(log, policy, arguments)
         facts += _bounds(certificate)
         data["certificate"] = {name: getattr(certificate, name) for name in _CERTIFIED}
-    if arguments.report is not None:
-        files |= _report(policy, data, arguments)
-        closing.append(("report", f"{', '.join(_REPORT)} are in {arguments.report}"))
-    table = labelled(log.labels, policy.action, policy.value, policy.is_seen)
-    present(arguments, table, facts, data, files=files, closing=closing + estimate_facts(policy.estimate))
+    return facts
 
 
 def _check_options(arguments: argparse.Namespace) -> None:
@@ -133,22 +142,34 @@ def _check_options(arguments: argparse.Namespace) -> None:
         raise InputError(f"{twice[0]} would be written twice; give --out, --save and --report different names.")
 
 
-def _scored(policy: Policy, log: Log, scored: Scored | None) -> Columns:
+def _scored(policy: FeaturePolicy, log: Log, scored: Scored | None) -> Columns:
     """The user's own state columns, of the log or of --score, with each row's action and value."""
     features = log.state if scored is None else scored.features
     cells = log.labels.state_columns.cells(features) if scored is None else scored.cells
     table: Columns = {f"state {name}" if name in ("action", "value") else name: own for name, own in cells.items()}
-    return table | {"action": policy.act(features).tolist(), "value": policy.values(features).tolist()}
+    return table | decided(policy, features)
 
 
-def _report(policy: LookupPolicy, data: dict[str, Any], arguments: argparse.Namespace) -> Writers:
-    figure = figures.page(policy, Path(arguments.log).name)
-    picture, numbers, table = (arguments.report / name for name in _REPORT)
+def _report_names(has_features: bool) -> tuple[str, ...]:
+    return (*_REPORT[:2], _REPORT[2 + has_features])
+
+
+def _report(policy: Policy, log: Log, data: dict[str, Any], arguments: argparse.Namespace) -> Writers:
+    source = Path(arguments.log).name
+    if isinstance(policy, NetworkPolicy):
+        sample = feature_page.sampled(log)
+        columns = feature_page.by_column(policy, sample)
+        figure = feature_page.page(policy, sample, columns, source)
+    else:
+        assert isinstance(policy, LookupPolicy)
+        columns = table_page.by_state(policy)
+        figure = table_page.page(policy, source)
+    picture, numbers, table = (arguments.report / name for name in _report_names(log.has_features))
     arguments.report.mkdir(parents=True, exist_ok=True)
     return {
         picture: lambda draft: figure.savefig(draft, dpi=100, format="png"),
         numbers: lambda draft: draft.write_text(to_json(data) + "\n", "utf-8"),
-        table: csv_writer(figures.by_state(policy), arguments.verbatim)[0],
+        table: csv_writer(columns, arguments.verbatim)[0],
     }
 
 
@@ -158,7 +179,9 @@ def _progress(method: Method) -> str:
         "flat": "gave every state the same values, which the log contradicts,",
         "tied": "could not tell the actions apart in most states",
     }
-    status = endings.get(method.status, "stopped short of convergence")
+    # A network never settles, so that is no shortfall.
+    unsettled = "stopped" if method.regressor.endswith("network") else "stopped short of convergence"
+    status = endings.get(method.status, unsettled)
     steps = "" if method.iterations is None else f" after {method.iterations:,} iteration(s)"
     return f"{method.regressor} at gamma {method.gamma:.10g}: {status}{steps}"
 
@@ -186,7 +209,7 @@ _CERTIFIED = (
 )
 
 
-def _bounds(found: Certificate) -> list[tuple[str, str]]:
+def _bounds(found: Certificate) -> Facts:
     def span(low: Any, high: Any) -> str:
         return f"{_rounded(low, decimal.ROUND_FLOOR)} to {_rounded(high, decimal.ROUND_CEILING)}"
 

@@ -13,6 +13,7 @@ from jfqi._base.writing import Writers, require_regular, to_json, write_whole
 from jfqi._cli.output import print_facts, printable
 from jfqi._io.features import Scored
 from jfqi._io.files import FORMATS
+from jfqi._learn.fitted import FeaturePolicy
 from jfqi._model.labels import Labels
 
 Columns = dict[str, Sequence[Any]]
@@ -56,6 +57,11 @@ def labelled(labels: Labels, policy: Array, value: Array, acts: Array) -> Column
         "action": [labels.actions.labels[action] for action in policy[rows].tolist()],
         "value": (value[rows] + 0.0).tolist(),
     }
+
+
+def decided(policy: FeaturePolicy, features: Array) -> Columns:
+    actions, values = policy.decide(features)
+    return {"action": actions.tolist(), "value": values.tolist()}
 
 
 def unseen_categories(labels: Labels, scored: Scored) -> str:

@@ -4,7 +4,9 @@ import dataclasses
 import math
 from typing import Any
 
-from jfqi._learn.estimate import Estimate
+from jfqi._learn.verdict import Estimate
+
+Facts = list[tuple[str, str]]
 
 ASSUMPTIONS = (
     "no log can check that the state holds all that drove the logged actions and their outcomes, "
@@ -21,7 +23,7 @@ def estimate_data(found: Estimate) -> dict[str, Any]:
     return {"estimate": dataclasses.asdict(found), "verdict": found.verdict, "assumptions": ASSUMPTIONS}
 
 
-def estimate_facts(found: Estimate) -> list[tuple[str, str]]:
+def estimate_facts(found: Estimate) -> Facts:
     """The numbers that the log supports, and then the assumptions and the verdict."""
     facts = [("estimate", f"none: {found.reason}" if found.reason else f"{confidence(found)}; not a guarantee")]
     rows = {
@@ -31,7 +33,7 @@ def estimate_facts(found: Estimate) -> list[tuple[str, str]]:
     }
     facts += [(heading, interval(*numbers)) for heading, numbers in rows.items() if not math.isnan(numbers[0])]
     if not math.isnan(found.unsupported):
-        facts.append(("unsupported", f"{found.unsupported:.1%} of the policy's visits have no row for its action"))
+        facts.append(("unsupported", f"{found.unsupported:.1%} of the policy's visits lack rows for its action"))
     return [*facts, ("assumptions", ASSUMPTIONS), ("verdict", HEADLINES[found.verdict])]
 
 

@@ -10,6 +10,7 @@ import numpy as np
 from jax import lax
 
 from jfqi._base import EPS, Array, Flag, Float, Int, Scalar, record
+from jfqi._base.progress import progress
 from jfqi._fqi.fitter import Fitter, Rules
 from jfqi._fqi.status import Status
 
@@ -87,10 +88,12 @@ def iterate_on_host(
         take_step = jax.jit(_take_step)
     run = _begin(rules, fitter.watch(iterate), iterations, capacity)
     kept = []
-    while int(run.steps) < int(run.stop):
-        iterate, seen = take_step(fitter, iterate)
-        run = _advance(rules, run, seen, tolerance)
-        kept += [iterate] * keep
+    with progress(int(iterations), "fitting", " fits") as bar:
+        while int(run.steps) < int(run.stop):
+            iterate, seen = take_step(fitter, iterate)
+            run = _advance(rules, run, seen, tolerance)
+            kept += [iterate] * keep
+            bar.update()
     return dataclasses.replace(run, iterate=iterate, kept=kept)
 
 

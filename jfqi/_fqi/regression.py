@@ -138,6 +138,13 @@ class RowBackup:
         reward, done, playable = map(self.pad, (self.reward, self.done, self.playable))
         return RowBackup(reward, done, playable, shares, unused, unused, Labels())
 
+    def take(self, rows: Array) -> "RowBackup":
+        """Some rows, without what `targets` does not read."""
+        shares = None if self.shares is None else self.shares.take(rows, 0)
+        unused = np.zeros(0)
+        playable = self.playable.take(rows, 0)
+        return RowBackup(self.reward[rows], self.done[rows], playable, shares, unused, unused, Labels())
+
     def targets(self, next_q: Float[Array, "n A"], gamma: Scalar) -> Float[Array, " n"]:
         """y = r + γ V(s′), with no value after an ending."""
         chex.assert_shape(next_q, self.playable.shape)

@@ -126,10 +126,7 @@ class Fit(Policy):
 
     def choose(self, states: Array) -> Int[Array, " m"]:
         self.usable_function()
-        q = self._values_at(states)
-        known = ~namespace(q).isnan(q).any(-1)
-        checks.require(known, lambda *at: f"The fitted values of states[{at[0]}] are NaN, so no action is best there.")
-        return spoil(known, argmax(q))
+        return first_best(self._values_at(states))
 
     def usable_function(self) -> QFunction:
         checks.require(
@@ -140,6 +137,12 @@ class Fit(Policy):
 
     def _values_at(self, states: Array) -> Float[Array, "m A"]:
         return spoil(is_usable(as_array(self._status)), as_array(self.function.model(states)))
+
+
+def first_best(q: Float[Array, "m A"]) -> Int[Array, " m"]:
+    known = ~namespace(q).isnan(q).any(-1)
+    checks.require(known, lambda *at: f"The fitted values of states[{at[0]}] are NaN, so no action is best there.")
+    return spoil(known, argmax(q))
 
 
 def places(iterations: int, steps: Array, repeat: Array, cycle_length: Array) -> Int[Array, "... iterations"]:

@@ -6,8 +6,9 @@ from jfqi._base import Float
 from jfqi._learn.chain import Chain
 from jfqi._learn.counted import Actions, ByState, Counted
 from jfqi._learn.doubts import Doubts
-from jfqi._learn.evidence import Course, Evidence, Valuation
+from jfqi._learn.evidence import Course, Evidence
 from jfqi._learn.rule import Plan, fallback, plan_for, shrunk_values
+from jfqi._learn.verdict import Valuation
 
 _FOLDS = 5
 _TIES = 0.6

@@ -1,92 +1,35 @@
 """The value of a policy, and its gain over the logged behaviour, estimated from a log."""
 
-import dataclasses
-import math
 from typing import Protocol, runtime_checkable
 
 import numpy as np
 
 from jfqi._base import checks
 from jfqi._learn.counted import ByPair
-from jfqi._learn.evidence import Evidence, Valuation
-from jfqi._learn.units import LEAST_EPISODES
-from jfqi._model.data import Dataset
+from jfqi._learn.evidence import Evidence
+from jfqi._learn.out_of_bag import estimate_given
+from jfqi._learn.verdict import Estimate, objection, refusal
+from jfqi._model.data import Dataset, require_log
 from jfqi._model.labels import Labels
 from jfqi._model.policy import Policy, PolicyLike, as_policy
-
-LEAST_ROWS = 30
-MOST_UNSUPPORTED = 0.5
-ENDLESS = "at gamma 1 the rewards can go on for ever. Mark the endings, or use gamma below 1."
-_ROUNDING = 1e-8
-
-
-@dataclasses.dataclass(frozen=True, repr=False)
-class Estimate:
-    """A policy's value as a log suggests it. The intervals are approximate; `certify` gives guarantees.
-
-    A number that the log cannot support is NaN.
-
-    Attributes:
-        value: The policy's expected discounted return, from the states that `start` names.
-        behaviour: That of whatever chose the logged actions.
-        gain: `value` minus `behaviour`.
-        unsupported: The share of the policy's discounted visits at which the log has no row for its action.
-        delta: The chance that an interval is meant to miss.
-        reason: Why there is no `value`; None if there is one.
-        start: "episode starts", or "logged states" for a log that is not made of episodes.
-    """
-
-    value: float = math.nan
-    lower: float = math.nan
-    upper: float = math.nan
-    behaviour: float = math.nan
-    behaviour_lower: float = math.nan
-    behaviour_upper: float = math.nan
-    gain: float = math.nan
-    gain_lower: float = math.nan
-    gain_upper: float = math.nan
-    unsupported: float = math.nan
-    delta: float = 0.05
-    reason: str | None = None
-    start: str = "episode starts"
-
-    @property
-    def verdict(self) -> str:
-        """How the policy compares with the logged behaviour: "better", "worse" or "not shown"."""
-        if self.gain_lower > 0:
-            return "better"
-        return "worse" if self.gain_upper < 0 else "not shown"
-
-    def __repr__(self) -> str:
-        lines = [
-            f"An estimate, not a guarantee: values from the {self.start}, with {100 - 100 * self.delta:g}% intervals"
-        ]
-        rows = {
-            "policy": (self.value, self.lower, self.upper),
-            "behaviour": (self.behaviour, self.behaviour_lower, self.behaviour_upper),
-            "gain": (self.gain, self.gain_lower, self.gain_upper),
-        }
-        if self.reason:
-            lines.append(f"{'policy':<13}no estimate: {self.reason}")
-        for name, (value, lower, upper) in rows.items():
-            if not math.isnan(value):
-                lines.append(f"{name:<13}{value:.4g} ({lower:.4g} to {upper:.4g})")
-        if not math.isnan(self.unsupported):
-            lines.append(f"{'unsupported':<13}{self.unsupported:.1%} of the policy's visits")
-        return "\n".join([*lines, f"{'verdict':<13}{self.verdict}"])
 
 
 @runtime_checkable
 class _Learned(Protocol):
-    """A policy from `learn`, which knows its own log, and has an action for every state."""
+    """A policy from `learn`, which knows its own log."""
 
     def own_estimate(self, log: Dataset, gamma: float, delta: float) -> Estimate | None: ...
+
+
+@runtime_checkable
+class _Total(Protocol):
+    """A policy that has an action for every label."""
 
     def table_for(self, labels: Labels, num_states: int) -> Policy: ...
 
 
 def estimate(log: Dataset, gamma: float, policy: PolicyLike, *, delta: float = 0.05) -> Estimate:
-    """Estimates a policy's value, and its gain over the logged behaviour, from a log whose states are labels.
+    """Estimates a policy's value, and its gain over the logged behaviour, from a log.
 
     The policy must not have been chosen with this log's rewards, or its value is inflated. A policy from `learn`
     recognises the very log that it came from, and then gives its own `estimate`, which allows for that.
@@ -94,9 +37,9 @@ def estimate(log: Dataset, gamma: float, policy: PolicyLike, *, delta: float = 0
     Args:
         log: Episodes, whole or cut, or rows in no order. Its propensities are used if it has any.
         gamma: The discount.
-        policy: Actions `[S]`, probabilities `[S, A]`, a dict from states to actions, a function of state ids, a `Fit`
-            or a learned policy. Where it says nothing, or plays an action with no rows, the logged behaviour
-            stands in, the visit counts as unsupported, and the interval widens.
+        policy: A learned policy, a `Fit`, or a function from states to actions or probabilities. For labels, also
+            actions `[S]`, probabilities `[S, A]` or a dict; where it says nothing, or plays an action with no rows,
+            the logged behaviour stands in, the visit counts as unsupported, and the interval widens.
         delta: The chance that an interval is meant to miss.
 
     >>> log = Dataset([0] * 100, [0, 1] * 50, [0, 1, 0, 0] * 25, [0] * 100, done=[1] * 100)
@@ -105,15 +48,20 @@ def estimate(log: Dataset, gamma: float, policy: PolicyLike, *, delta: float = 0
     (0.5, 0.25, 'better')
     """
     delta = checks.as_delta(delta)
-    evidence = Evidence.of(log, gamma)
+    require_log(log)
+    checks.require_concrete("Estimating runs on the host", log, gamma)
+    gamma = float(checks.as_gamma(gamma))
     rule = as_policy(policy)
-    if isinstance(rule, _Learned):
-        if own := rule.own_estimate(log, gamma, delta):
-            return own
+    if isinstance(rule, _Learned) and (own := rule.own_estimate(log, gamma, delta)):
+        return own
+    if log.has_features:
+        return estimate_given(log, gamma, rule, delta)
+    evidence = Evidence.of(log, gamma)
+    if isinstance(rule, _Total):
         rule = rule.table_for(log.labels, evidence.cells.shape[0])
-    if reason := objection(evidence):
-        return refusal(evidence, reason, delta)
-    return summarise(evidence, evidence.valuation(_shares(evidence, rule)), delta)
+    if reason := objection(log, evidence.units):
+        return refusal(evidence.units, reason, delta)
+    return evidence.summary(evidence.valuation(_shares(evidence, rule)), delta)
 
 
 def _shares(evidence: Evidence, policy: Policy) -> ByPair:
@@ -151,61 +99,3 @@ def _shares(evidence: Evidence, policy: Policy) -> ByPair:
     if chosen.ndim == 1:
         return (is_listed & (chosen[row] == column)).astype(np.float64)
     return is_listed * chosen[row, column * is_listed] / np.where(total > 0, total, 1)[row]
-
-
-def objection(evidence: Evidence) -> str | None:
-    """Why this log can value no policy."""
-    if evidence.units.scarce:
-        return f"the log has only {evidence.units.scarce} episode(s), and an interval needs {LEAST_EPISODES}."
-    if len(evidence.log) < LEAST_ROWS:
-        return f"the log has only {len(evidence.log)} row(s), and an interval needs {LEAST_ROWS}."
-    if not evidence.cells.reward.any():
-        return "every logged reward is 0, so the log shows nothing of what can be earned."
-    return None
-
-
-def refusal(evidence: Evidence, reason: str, delta: float) -> Estimate:
-    return Estimate(delta=delta, reason=reason, start=_start(evidence))
-
-
-def _start(evidence: Evidence) -> str:
-    return "logged states" if evidence.units.step is None else "episode starts"
-
-
-def summarise(evidence: Evidence, found: Valuation, delta: float) -> Estimate:
-    """Intervals for a policy's valuation, the behaviour's, and their difference."""
-    behaviour = evidence.behaviour
-    if behaviour.endless:
-        return refusal(evidence, ENDLESS, delta)
-    gain = Valuation(
-        found.value - behaviour.value,
-        found.influence - behaviour.influence,
-        found.variance + behaviour.variance,
-        found.below + behaviour.above,
-        found.above + behaviour.below,
-    )
-    rounding = _ROUNDING * max(abs(found.value), abs(behaviour.value))
-    numbers = [_interval(part, delta, rounding, evidence.cells.scale) for part in (found, behaviour, gain)]
-    reason = _flaw(found)
-    if reason:
-        numbers[0] = numbers[2] = (math.nan,) * 3
-    return Estimate(*numbers[0], *numbers[1], *numbers[2], found.unsupported, delta, reason, _start(evidence))
-
-
-def _flaw(found: Valuation) -> str | None:
-    if found.unsupported > MOST_UNSUPPORTED:
-        return f"the log has no rows for {found.unsupported:.0%} of what the policy would do."
-    if found.endless:
-        return "the policy can loop for ever, so at gamma 1 it has no finite value."
-    return None
-
-
-def _interval(found: Valuation, delta: float, rounding: float, scale: float) -> tuple[float, float, float]:
-    from scipy.special import stdtrit
-
-    units = len(found.influence)
-    variance = units**2 * found.influence.var(ddof=1) / units + found.variance
-    radius = -stdtrit(units - 1, delta / 2) * math.sqrt(variance) + rounding
-    lower = found.value - radius - found.below
-    upper = found.value + radius + found.above
-    return float(scale * found.value), float(scale * lower), float(scale * upper)

@@ -10,30 +10,10 @@ from jfqi._base import Bool, Float, checks
 from jfqi._learn.chain import Chain
 from jfqi._learn.counted import ByPair, ByState, Cells, Counted
 from jfqi._learn.doubts import Doubts
-from jfqi._learn.units import Units
-from jfqi._model.data import Dataset, require_log
+from jfqi._learn.verdict import Estimate, Valuation, summarise
+from jfqi._model.data import Dataset
+from jfqi._model.units import Units
 from jfqi.regressors._table import LEAST_LOOP_ROWS
-
-
-class Valuation(NamedTuple):
-    """An estimate in units of `Cells.scale`.
-
-    Attributes:
-        influence: What each unit adds to its error.
-        variance: Of the errors that the influences cannot show.
-        below: How far the truth may lie below it for reasons other than chance.
-        above: Likewise.
-        unsupported: The share of the policy's visits that have no rows.
-        endless: Whether the policy can loop for ever, at γ = 1, and be paid or charged for it.
-    """
-
-    value: float
-    influence: Float[np.ndarray, " U"]
-    variance: float = 0.0
-    below: float = 0.0
-    above: float = 0.0
-    unsupported: float = 0.0
-    endless: bool = False
 
 
 class Course(NamedTuple):
@@ -70,10 +50,11 @@ class Evidence:
 
     @classmethod
     def of(cls, log: Dataset, gamma: float) -> Self:
-        require_log(log)
-        checks.require_concrete("Learning and estimating run on the host", log, gamma)
         cells = Cells.of(log)
-        return cls(log, cells, Units.of(log), Counted.of(cells, float(checks.as_gamma(gamma))))
+        return cls(log, cells, Units.of(log), Counted.of(cells, gamma))
+
+    def summary(self, found: Valuation, delta: float) -> Estimate:
+        return summarise(found, self.behaviour, self.units, self.cells.scale, delta)
 
     @functools.cached_property
     def start(self) -> ByState:
@@ -155,7 +136,7 @@ class Evidence:
         if units.step is None or units.cuts is None:
             return self.valuation(self.model.behaviour)
         model = self.model
-        returns = units.total(self.cells.reward * (model.gamma ** np.arange(units.step.max() + 1))[units.step])
+        returns = units.total(self.cells.reward * units.discounts(model.gamma))
         later = np.zeros(units.count)
         endless = False
         if len(units.cuts):
@@ -168,6 +149,4 @@ class Evidence:
             course = Course(chain, visits[self.cells.state] * model.behaviour, 0 * visits)
             later = self.from_rows(course.flow, model.backup(values), values)
             endless = course.endless
-        influence = (returns - returns.mean()) / units.count + later
-        rare = float(np.ptp(returns)) / units.count
-        return Valuation(float(returns.mean()), influence, below=rare, above=rare, endless=endless)
+        return Valuation.of_returns(returns, later, endless)

@@ -5,30 +5,36 @@ from typing import Any
 
 import numpy as np
 
+from jfqi._base import Array
 from jfqi._model.data import Dataset
-from jfqi._model.labels import Names, label_key
+from jfqi._model.distinct import hashed, hashed_numbers
+from jfqi._model.labels import Labels, Names, label_key
 
 _ROWS_AT_ONCE = 2**16
-_MIXER = np.uint64(0x9E3779B97F4A7C15)
 
 
-def fingerprint(log: Dataset) -> str:
-    """A checksum of a log of labels that depends neither on the order of its rows, nor on its ids or file format."""
-    states = _codes(log.labels.states, max(log.state.max(), np.max(log.next_state, where=~log.done, initial=0)))
+@np.errstate(over="ignore")
+def fingerprint(log: Dataset, labels: Labels) -> str:
+    """A checksum that depends neither on the order of the log's rows, nor on its ids or file format.
+
+    Features are first put as `labels` has them. A file may have kept any number in float32.
+    """
+    if log.has_features:
+
+        def codes(states: Array) -> Array:
+            return hashed_numbers(log.labels.states_in(labels, states, "The policy").astype(np.float32))
+    else:
+        last = max(log.state.max(), np.max(log.next_state, where=~log.done, initial=0))
+        codes = _codes(log.labels.states, last).__getitem__  # type: ignore[assignment]
     actions = _codes(log.labels.actions, log.action.max())
     total = 0
     for start in range(0, len(log), _ROWS_AT_ONCE):
         rows = slice(start, start + _ROWS_AT_ONCE)
         goes_on = ~log.done[rows]
-        following = np.where(goes_on, states[log.next_state[rows] * goes_on], 0)
-        # A file may have kept the rewards in float32.
-        with np.errstate(over="ignore"):
-            reward = (log.reward[rows] + 0.0).astype(np.float32).view(np.uint32)
-        mixed = np.zeros(len(reward), np.uint64)
-        for column in (states[log.state[rows]], actions[log.action[rows]], following, reward):
-            mixed = (mixed + column) * _MIXER
-            mixed ^= mixed >> np.uint64(32)
-        total += int(mixed.sum())
+        following = np.zeros(len(goes_on), np.uint64)
+        following[goes_on] = codes(log.next_state[rows][goes_on])
+        reward = (log.reward[rows] + 0.0).astype(np.float32).view(np.uint32)
+        total += int(hashed([codes(log.state[rows]), actions[log.action[rows]], following, reward]).sum())
     return f"{len(log)}-{total % 2**64:016x}"
 
 

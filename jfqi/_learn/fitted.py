@@ -8,7 +8,7 @@ import numpy as np
 
 from jfqi._base import Array, Float, InputError, checks, record
 from jfqi._base.errors import quoted
-from jfqi._fqi.result import Fit
+from jfqi._fqi.result import Fit, first_best
 from jfqi._learn.policy import Policy
 from jfqi._learn.storage import Contents
 from jfqi._model.cells import features_of_columns, features_of_records, features_of_table, is_record
@@ -20,19 +20,23 @@ class FeaturePolicy(Policy):
     """The `Policy` of a log whose states are features."""
 
     def act(self, rows: Any, *, exact_labels: bool = False) -> Any:
-        features, is_single = self._features(rows, exact_labels)
-        return self._named(self._actions(features), is_single)
+        return self.decide(rows, exact_labels)[0]
 
     def values(self, rows: Any, *, exact_labels: bool = False) -> Any:
+        return self.decide(rows, exact_labels)[1]
+
+    def decide(self, rows: Any, exact_labels: bool = False) -> tuple[Any, Any]:
+        """`act` and `values`, for the cost of one."""
         features, is_single = self._features(rows, exact_labels)
-        values = self._values(features)
-        return float(values[0]) if is_single else values
+        q = self.action_values(features)
+        values = q.max(-1)
+        return self._named(first_best(q), is_single), float(values[0]) if is_single else values
+
+    def choose(self, states: Array) -> Array:
+        return first_best(self.action_values(states))
 
     @abstractmethod
-    def _actions(self, features: Float[Array, "m d"]) -> Array: ...
-
-    @abstractmethod
-    def _values(self, features: Float[Array, "m d"]) -> Array: ...
+    def action_values(self, features: Float[Array, "m d"]) -> Float[Array, "m A"]: ...
 
     def _features(self, rows: Any, exact: bool) -> tuple[Array, bool]:
         """The features of some rows, and whether there was a single one: a vector, or a dict of cells."""
@@ -76,14 +80,8 @@ class FittedPolicy(FeaturePolicy):
 
     fit: Fit
 
-    def choose(self, states: Array) -> Array:
-        return self.fit.choose(states)
-
-    def _actions(self, features: Float[Array, "m d"]) -> Array:
-        return self.fit.act(features)
-
-    def _values(self, features: Float[Array, "m d"]) -> Array:
-        return self.fit.values(features)
+    def action_values(self, features: Float[Array, "m d"]) -> Float[Array, "m A"]:
+        return self.fit.usable_function()(features)
 
     def _contents(self) -> Contents:
         raise InputError(

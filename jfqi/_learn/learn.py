@@ -15,21 +15,23 @@ from jfqi._fqi.status import Status, is_usable
 from jfqi._io.files import FilePath
 from jfqi._io.summary import Log
 from jfqi._learn import storage
-from jfqi._learn.estimate import Estimate
 from jfqi._learn.fingerprint import fingerprint
 from jfqi._learn.fitted import FittedPolicy
 from jfqi._learn.lookup import LookupPolicy
-from jfqi._learn.network import NetworkPolicy
+from jfqi._learn.network import ONE_NETWORK, NetworkPolicy
+from jfqi._learn.out_of_bag import estimate_learned
 from jfqi._learn.policy import Method, Policy, restore
 from jfqi._learn.tabular import LearnedTable, learn_table
+from jfqi._learn.verdict import Estimate
 from jfqi._model.counts import count
 from jfqi._model.data import Dataset, require_log
 from jfqi._planning.planning import solve
 from jfqi.regressors import KNN, MLP, CautiousMLP, Kernel, Linear, Table
-from jfqi.regressors._cautious import cautious_q
+from jfqi.regressors._cautious import committee_of
 
 REGRESSORS = ("auto", "table", "knn", "kernel", "mlp")
-_KINDS = {kind.KIND: kind for kind in (LookupPolicy, NetworkPolicy)}
+_KINDS: dict[str, type[Policy]] = {kind.KIND: kind for kind in (LookupPolicy, NetworkPolicy)}
+_KINDS[ONE_NETWORK] = NetworkPolicy
 
 _MOST_ITERATIONS = 1_000_000
 # Undiscounted values may never settle, and the user should learn so soon.
@@ -37,6 +39,7 @@ _MOST_UNDISCOUNTED_ITERATIONS = 10_000
 # A network never settles. It runs until later rewards have this weight, or for this many iterations.
 _LEFT_OVER = 0.05
 _MOST_UNSETTLED_ITERATIONS = 300
+_NOT_CROSS_FITTED = "only the defaults and the converged table are cross-fitted. Evaluate this policy on another log."
 _UNBOUNDED = "The values grow without bound. Mark the endings, or use a lower gamma."
 
 
@@ -55,7 +58,7 @@ def learn(
         gamma: The discount.
         regressor: By default, or with "auto", a table that allows for the log's noise if states are labels, and a
             cautious network if they are features. Or "table" for the textbook table, "knn", "kernel", "mlp", or
-            any regressor that `fqi` takes. Only the two tables come with an estimate.
+            any regressor that `fqi` takes. Only the defaults and the table come with an estimate.
         seed: For the folds of the estimate, and for the networks.
         iterations: Stops the textbook algorithm after this many fits. By default it runs until the values settle;
             `CautiousMLP` plans its own run; `MLP`, `Sklearn` or a regressor of your own runs until γ^k is 0.05, or
@@ -83,8 +86,7 @@ def learn(
     fit = _iterate(chosen, log, gamma, iterations)
     method = Method(_name(chosen), gamma, fit.status, int(fit.steps))
     if log.has_features:
-        reason = "the states are features, and an estimate needs states that are labels."
-        return _greedy(fit, Estimate(reason=reason), method)
+        return _greedy(fit, log, chosen, method)
     return _lookup(log, _tabulated(fit, log), method)
 
 
@@ -129,18 +131,18 @@ def _name(regressor: Learner | Regressor | None) -> str:
 
 
 def _iterate(regressor: Learner | Regressor, log: Dataset, gamma: float, iterations: int | None) -> Fit:
-    must_settle = iterations is None and isinstance(regressor, Table | KNN | Kernel | Linear)
+    is_cut = iterations is not None
+    must_settle = not is_cut and isinstance(regressor, Table | KNN | Kernel | Linear)
     if must_settle:
         iterations = _MOST_ITERATIONS if gamma < 1 else _MOST_UNDISCOUNTED_ITERATIONS
     if iterations is None and isinstance(regressor, CautiousMLP):
-        if gamma == 1 and log.reward.any() and not log.done.any():
-            mend = f"Mark the endings, or use a lower {option('gamma', placeholder='G')}."
-            raise InputError(f"No episode of the log ends, so at gamma 1 its rewards add up for ever. {mend}")
         iterations = regressor.iterations(log, gamma)
     fit = fqi(regressor, log, gamma, _horizon(gamma) if iterations is None else iterations)
     if not is_usable(fit.status.code):
         raise InputError(_UNBOUNDED)
-    came_to_rest = fit.status in (Status.FLAT, Status.TIED) and fit.steps < fit.iterations and fit.cycle_length < 2
+    if fit.status == Status.FLAT and not is_cut:
+        raise InputError("The regressor gave every state the same values, which the log contradicts. Use another.")
+    came_to_rest = fit.status == Status.TIED and fit.steps < fit.iterations and fit.cycle_length < 2
     if must_settle and not (fit.status == Status.CONVERGED or came_to_rest):
         raise InputError(
             f"The values did not settle in {int(fit.steps):,} iterations. "
@@ -156,11 +158,13 @@ def _horizon(gamma: float) -> int:
     return math.ceil(math.log(_LEFT_OVER) / math.log(max(gamma, _LEFT_OVER)))
 
 
-def _greedy(fit: Fit, estimate: Estimate, method: Method) -> Policy:
+def _greedy(fit: Fit, log: Dataset, regressor: Learner | Regressor, method: Method) -> Policy:
     """The policy of a fit to features."""
-    if (q := cautious_q(fit)) is not None:
-        return NetworkPolicy(fit.labels, estimate, method, q)
-    return FittedPolicy(fit.labels, estimate, method, fit)
+    source = fingerprint(log, log.labels)
+    if (committee := committee_of(fit)) is None or not isinstance(regressor, CautiousMLP):
+        return FittedPolicy(fit.labels, Estimate(reason=_NOT_CROSS_FITTED), method, source, fit)
+    found = estimate_learned(log, method.gamma, committee, regressor.seed)
+    return NetworkPolicy(fit.labels, found, method, source, committee)
 
 
 def _tabulated(fit: Fit, log: Dataset) -> LearnedTable:
@@ -169,10 +173,9 @@ def _tabulated(fit: Fit, log: Dataset) -> LearnedTable:
     acts = visits.any(1)
     q = np.where(visits > 0, fit.predict(ids=np.arange(len(visits))), -np.inf)
     action = np.where(acts, q.argmax(1), -1)
-    reason = "only the default and the converged table are cross-fitted. Evaluate this policy on another log."
     value = np.where(acts, q.max(1), np.nan)
     fallback = int(np.bincount(action[acts]).argmax())
-    return LearnedTable(action, q, value, visits, fallback, fit.status, Estimate(reason=reason))
+    return LearnedTable(action, q, value, visits, fallback, fit.status, Estimate(reason=_NOT_CROSS_FITTED))
 
 
 def _lookup(log: Dataset, table: LearnedTable, method: Method) -> LookupPolicy:
@@ -186,7 +189,7 @@ def _lookup(log: Dataset, table: LearnedTable, method: Method) -> LookupPolicy:
         visits=table.visits,
         _fallback=table.fallback,
         columns=columns or ("state",),
-        source=fingerprint(log),
+        source=fingerprint(log, log.labels),
     )
 
 

@@ -1,8 +1,6 @@
 """A policy for states that are labels: one action for each, and one more for all others."""
 
-import dataclasses
 import functools
-import statistics
 from typing import Any, Self
 
 import numpy as np
@@ -12,11 +10,9 @@ from jfqi._base.errors import quoted
 from jfqi._base.precision import namespace
 from jfqi._io.matching import Finder
 from jfqi._io.rows import state_cells
-from jfqi._learn.estimate import Estimate
-from jfqi._learn.fingerprint import fingerprint
 from jfqi._learn.policy import Method, Policy
 from jfqi._learn.storage import Contents, packed_names, unpacked_names
-from jfqi._model.data import Dataset
+from jfqi._learn.verdict import Estimate
 from jfqi._model.labels import Labels
 from jfqi._model.policy import TablePolicy
 
@@ -30,7 +26,6 @@ class LookupPolicy(Policy):
         value: Of each state; NaN if the log never acts in it.
         visits: The log's rows for each pair.
         columns: The log's state columns, in the order in which their cells make a label.
-        source: The log's `fingerprint`.
     """
 
     KIND = "table"
@@ -40,7 +35,6 @@ class LookupPolicy(Policy):
     visits: Int[np.ndarray, "S A"]
     _fallback: int = static()
     columns: tuple[str, ...] = static()
-    source: str = static()
 
     def __repr__(self) -> str:
         head, _, rest = Policy.__repr__(self).partition("\n")
@@ -91,18 +85,6 @@ class LookupPolicy(Policy):
         by_row = TablePolicy(self.choose(states), Labels(actions=self.labels.actions))
         return by_row.choices(rows, Labels(actions=labels.actions), num_actions, needed)
 
-    def was_learned_from(self, log: Dataset) -> bool:
-        return len(log) == self.visits.sum() and not log.has_features and fingerprint(log) == self.source
-
-    def own_estimate(self, log: Dataset, gamma: float, delta: float) -> Estimate | None:
-        """On the log that chose it, only the cross-fitted estimate is honest. None for any other log."""
-        if not self.was_learned_from(log):
-            return None
-        if gamma != self.method.gamma:
-            reason = f"the policy was learned from this log at gamma {self.method.gamma:.10g}. Use another log."
-            return Estimate(delta=delta, reason=reason, start=self.estimate.start)
-        return self.estimate if delta == self.estimate.delta else _at_level(self.estimate, delta)
-
     def table_for(self, labels: Labels, num_states: int) -> TablePolicy:
         """Its actions in another log's states, with the fallback in those that it never saw."""
         states = self._own_ids(np.arange(num_states, dtype=np.int32), labels)
@@ -128,7 +110,6 @@ class LookupPolicy(Policy):
     def _contents(self) -> Contents:
         header = {
             "columns": self.columns,
-            "log": self.source,
             "shape": self.visits.shape,
             "fallback": self._fallback,
             "actions": packed_names(self.labels.actions),
@@ -137,7 +118,7 @@ class LookupPolicy(Policy):
         return Contents(header, {"action": self.action, "value": self.value, "visits": self.visits})
 
     @classmethod
-    def _restored(cls, contents: Contents, estimate: Estimate, method: Method) -> Self:
+    def _restored(cls, contents: Contents, estimate: Estimate, method: Method, source: str) -> Self:
         header = contents.header
         S, A = header["shape"]
         labels = Labels(unpacked_names(header["states"], S), unpacked_names(header["actions"], A))
@@ -148,17 +129,4 @@ class LookupPolicy(Policy):
         value = contents.array("value", "f", (S,))
         visits = contents.array("visits", "i", (S, A))
         columns = tuple(map(str, header["columns"]))
-        return cls(labels, estimate, method, action, value, visits, fallback, columns, str(header["log"]))
-
-
-def _at_level(found: Estimate, delta: float) -> Estimate:
-    """Stretches each interval as a normal law would."""
-    law = statistics.NormalDist()
-    stretch = law.inv_cdf(delta / 2) / law.inv_cdf(found.delta / 2)
-    numbers = vars(found)
-    ends = {
-        prefix + end: numbers[centre] + stretch * (numbers[prefix + end] - numbers[centre])
-        for centre, prefix in (("value", ""), ("behaviour", "behaviour_"), ("gain", "gain_"))
-        for end in ("lower", "upper")
-    }
-    return dataclasses.replace(found, delta=delta, **ends)
+        return cls(labels, estimate, method, source, action, value, visits, fallback, columns)

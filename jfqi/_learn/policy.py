@@ -14,8 +14,10 @@ from jfqi._base.writing import write_whole
 from jfqi._fqi.status import Status
 from jfqi._io.files import FilePath
 from jfqi._learn import storage
-from jfqi._learn.estimate import Estimate
+from jfqi._learn.fingerprint import fingerprint
+from jfqi._learn.verdict import Estimate, at_level
 from jfqi._model import policy as rules
+from jfqi._model.data import Dataset
 from jfqi._model.labels import Labels, Names
 
 
@@ -46,6 +48,7 @@ class Policy(rules.Policy):
         labels: Those of the log.
         estimate: Its value, and its gain over the logged behaviour, as the log that it came from suggests them.
         method: The regressor, the discount, and how the run ended.
+        source: The log's checksum.
     """
 
     KIND: ClassVar[str]
@@ -53,6 +56,7 @@ class Policy(rules.Policy):
     labels: Labels = static()
     estimate: Estimate = static()
     method: Method = static()
+    source: str = static()
 
     def __repr__(self) -> str:
         return f"Policy: {self.method.regressor} at gamma {self.method.gamma:.10g}\n{self.estimate!r}"
@@ -80,15 +84,27 @@ class Policy(rules.Policy):
     def write(self, path: Path) -> None:
         # For callers that replace several files at once. Without a docstring, it stays out of the manual.
         own = self._contents()
-        common = {"kind": self.KIND, "method": vars(self.method), "estimate": vars(self.estimate)}
+        common = {"kind": self.KIND, "method": vars(self.method), "estimate": vars(self.estimate), "log": self.source}
         storage.write(path, own._replace(header=common | own.header))
+
+    def was_learned_from(self, log: Dataset) -> bool:
+        return self.source.startswith(f"{len(log)}-") and fingerprint(log, self.labels) == self.source
+
+    def own_estimate(self, log: Dataset, gamma: float, delta: float) -> Estimate | None:
+        # On the log that chose it, only the cross-fitted estimate is honest. None for any other log.
+        if not self.was_learned_from(log):
+            return None
+        if gamma != self.method.gamma:
+            reason = f"the policy was learned from this log at gamma {self.method.gamma:.10g}. Use another log."
+            return Estimate(delta=delta, reason=reason, start=self.estimate.start)
+        return self.estimate if delta == self.estimate.delta else at_level(self.estimate, delta)
 
     @abstractmethod
     def _contents(self) -> storage.Contents:
         """What a file holds for this kind, beside the method and the estimate."""
 
     @classmethod
-    def _restored(cls, contents: storage.Contents, estimate: Estimate, method: Method) -> Self:
+    def _restored(cls, contents: storage.Contents, estimate: Estimate, method: Method, source: str) -> Self:
         """The inverse of `_contents`, for a kind that can be saved."""
         raise NotImplementedError
 
@@ -119,4 +135,4 @@ def restore(kind: type[Policy], contents: storage.Contents) -> Policy:
     for name, value in fields.items():
         if Estimate.__annotations__[name] is float:
             fields[name] = math.nan if value is None else float(value)
-    return kind._restored(contents, Estimate(**fields), method)
+    return kind._restored(contents, Estimate(**fields), method, str(contents.header.get("log", "")))

@@ -9,9 +9,9 @@ from jfqi._fqi.status import Status
 from jfqi._learn.chain import Chain
 from jfqi._learn.counted import ByPair
 from jfqi._learn.cross_fitting import cross_fitted
-from jfqi._learn.estimate import ENDLESS, Estimate, objection, refusal, summarise
 from jfqi._learn.evidence import Evidence
 from jfqi._learn.rule import Plan, fallback, plan_for, textbook_plan
+from jfqi._learn.verdict import ENDLESS, Estimate, objection, refusal
 from jfqi._model.data import Dataset
 
 _DELTA = 0.05
@@ -51,11 +51,11 @@ def learn_table(log: Dataset, gamma: float, seed: int = 0, *, textbook: bool = F
     cells = evidence.cells
     model = evidence.model
     plan = textbook_plan(model, log.labels) if textbook else plan_for(model)
-    reason = ENDLESS if plan.status == Status.DIVERGED else objection(evidence)
+    reason = ENDLESS if plan.status == Status.DIVERGED else objection(log, evidence.units)
     if reason:
-        found = refusal(evidence, reason, _DELTA)
+        found = refusal(evidence.units, reason, _DELTA)
     else:
-        found = summarise(evidence, cross_fitted(evidence, plan, seed, textbook), _DELTA)
+        found = evidence.summary(cross_fitted(evidence, plan, seed, textbook), _DELTA)
     q = plan.q
     if model.varies.any() and not (textbook or found.reason):
         q = _deflated(evidence, plan, found.value / cells.scale)

@@ -90,7 +90,9 @@ class Column:
         """What the log had, with None for a blank."""
         if self.categories:
             return [self.categories[int(place)] or None for place in readings]
-        return np.where(np.isnan(readings), None, readings).tolist()  # type: ignore[call-overload]
+        is_blank = np.isnan(readings)
+        cells = readings > 0 if self.kind == "flag" else readings
+        return np.where(is_blank, None, cells.astype(object)).tolist()  # type: ignore[call-overload]
 
     def readings_for(self, other: "Column", readings: Readings, owner: str) -> Readings:
         """The same cells, as another log's column of this name reads them."""
@@ -135,6 +137,12 @@ class Encoding:
     @property
     def feature_names(self) -> tuple[str, ...]:
         return tuple(name for column in self.columns for name in column.feature_names)
+
+    @property
+    def markers(self) -> list[int]:
+        """The features that mark a blank number or flag."""
+        ends = itertools.accumulate(len(column.feature_names) for column in self.columns)
+        return [end - 1 for column, end in zip(self.columns, ends, strict=True) if column.median is not None]
 
     @property
     def is_plain(self) -> bool:

@@ -2,68 +2,75 @@
 
 import dataclasses
 import math
-from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
-from itertools import pairwise
-from typing import NamedTuple, Self
+from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
 from jfqi._base import Array, ArrayLike, Bool, Float, InputError, Int, Scalar, checks, record
-from jfqi._base.loops import map_blocks, take
-from jfqi._base.precision import namespace
-from jfqi._fqi.fitter import Learner
-from jfqi._fqi.regression import Chain, FeatureQ, RegressionFitter, RowBackup, Solver, as_rows
+from jfqi._base.errors import option
+from jfqi._base.loops import map_blocks, window
+from jfqi._base.precision import in_float64
+from jfqi._fqi.fitter import Fitter, Learner, Rules
+from jfqi._fqi.functions import QFunction, QLike, first_values
+from jfqi._fqi.regression import FeatureQ, RowBackup, as_rows
 from jfqi._fqi.result import Fit
-from jfqi._model.bellman import mask_barred
 from jfqi._model.counts import Counts
 from jfqi._model.data import Dataset
+from jfqi._model.distinct import Distinct
 from jfqi._model.policy import Policy
+from jfqi._model.units import Units
+from jfqi.regressors._committee import Committee, action_values, gaps, in_blocks
 from jfqi.regressors._density import balanced_pool
 from jfqi.regressors._features import require_size
-from jfqi.regressors._network import (
-    BLOCK_ROWS,
-    Layers,
-    Network,
-    Pool,
-    first_layers,
-    possible_returns,
-    split_key,
-    squared_error,
-)
-from jfqi.regressors._smooth import Squashed, descend, forward
+from jfqi.regressors._glitches import Leaps, missing
+from jfqi.regressors._network import Layers, Network, first_layers, possible_returns, squared_error
+from jfqi.regressors._smooth import Squashed, descend
 from jfqi.regressors._support import BATCH_SIZE, clone, rarity
 
-# An action's own output has this weight, and the state's the rest. Actions differ less than states do.
-_OWN_SHARE = 0.25
+MEMBERS = 3
 # A log of this many rows gets the charge of one residual for each unit of rarity, and none gets more than twice that.
 _CHARGED_ROWS = 45_000
 _MOST_CHARGE = 2
 # Even an exact fit leaves ties to the behaviour.
 _LEAST_RESIDUAL = 1e-3
+# Advantage learning: each target loses this share of its action's gap, which widens the gaps beside the fit's error.
+_WIDENING = 0.5
+_BALANCE = 1.5
+_LEAST_WEIGHT = 0.01
+# After this share of the run, the density ignores features whose weights are shorter than this share of the longest.
+_REBALANCED = 0.25
+_LEAST_RELEVANCE = 0.2
+_DESCENT = {"learning_rate": 0.02, "sparsity": 0.03}
 _ITERATIONS = (100, 3000)
 _LEAST_STEPS = 20
+_MOST_ENTRIES = 2**28
+_PROBES = 256
+_BLOCK = 1024
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class CautiousMLP(Learner):
-    """A network for Q, less a charge on actions that the behaviour seldom took there. `learn` uses it for features.
+    """The mean of three networks for Q, less a charge on actions that the behaviour seldom took there.
 
-    The charge is the fit's own root mean square residual times 1 / √(n μ(a | s)), up to a constant, so it has the units
-    of the rewards and fades as the log grows. A second network estimates μ. One learning rate falls over the whole
-    run, so give `fqi` the number of iterations that `iterations` returns.
+    `learn` uses it for features. Each network is fitted to two thirds of the episodes, with its own targets. The charge
+    is the fit's root mean square residual times 1 / √(n μ(a | s)), up to a constant, so it has the units of the rewards
+    and fades as the log grows. One more network estimates μ. One learning rate falls over the whole run, so give `fqi`
+    the number of iterations that `iterations` returns.
 
     Args:
-        hidden: The width of each hidden layer, in both networks.
-        steps: Gradient steps in the whole run.
+        hidden: The width of each hidden layer, in all the networks.
+        steps: Gradient steps of each network for Q, in the whole run.
         caution: Multiplies the charge.
-        seed: For the first weights and the batches.
+        seed: For the thirds, the first weights and the batches.
     """
 
     hidden: tuple[int, ...] = (64, 64)
     _: dataclasses.KW_ONLY
-    steps: int = 15_000
+    steps: int = 10_000
     caution: float = 1.0
     seed: int = 0
 
@@ -73,163 +80,240 @@ class CautiousMLP(Learner):
         episodes = 5 * len(data) / max(data.done.sum(), 1)
         return math.ceil(np.clip(min(episodes, 3 / max(1 - gamma, 1e-9)) - 1e-6, *_ITERATIONS))
 
-    def bind(self, data: Dataset | Counts, gamma: ArrayLike, policy: Policy | None = None) -> RegressionFitter:
+    def bind(self, data: Dataset | Counts, gamma: ArrayLike, policy: Policy | None = None) -> Fitter:
         gamma = checks.as_gamma(gamma)
         data = as_rows(data)
         checks.require_concrete("CautiousMLP plans its run from gamma", gamma)
         if not data.has_features:
             raise InputError("CautiousMLP needs states that are features. For labels, use `learn`, Table() or MLP().")
+        if gamma == 1 and data.reward.any() and not data.done.any():
+            mend = f"Mark the endings, or use a lower {option('gamma', placeholder='G')}."
+            raise InputError(f"No episode of the log ends, so at gamma 1 its rewards add up for ever. {mend}")
         hidden = [checks.as_count("hidden", width) for width in np.atleast_1d(self.hidden)]
-        # A policy that is evaluated chooses nothing, so it is not charged.
-        caution = checks.as_scalar("caution", self.caution, 0) * (policy is None)
-        rng = np.random.default_rng(checks.as_count("seed", self.seed, least=0))
+        caution = checks.as_scalar("caution", self.caution, 0) * min((_CHARGED_ROWS / len(data)) ** 0.5, _MOST_CHARGE)
+        seed = checks.as_count("seed", self.seed, least=0)
         iterations = self.iterations(data, float(gamma))
-        steps = np.clip(checks.as_count("steps", self.steps) // iterations, _LEAST_STEPS, 2**30 // iterations)
+        steps = max(checks.as_count("steps", self.steps) // iterations, _LEAST_STEPS)
         backup = RowBackup.of(data, policy)
         require_size(*data.state.shape)
-        squash = Squashed.to(np.concatenate([data.state, backup.next_state]))
-        points = squash(data.state)
-        onward = squash(backup.next_state)
+        entries = steps * BATCH_SIZE * (data.state.shape[1] + backup.num_actions)
+        checks.require_at_most("The entries in one iteration's batches", entries, _MOST_ENTRIES, "Take fewer steps.")
+
+        distinct = Distinct.of(data)
+        squash = Squashed.to(distinct.states)
+        points = squash(distinct.states)
+        rng = np.random.default_rng(seed)
         widths = [points.shape[1], *hidden]
-        behaviour = clone(points, data.action, [*widths, backup.num_actions], rng)
-        key = rng.integers(2**32, size=2, dtype=np.uint32)
-        solver = _Training(
-            points=backup.pad(points),
-            action=backup.pad(data.action, -1),
-            onward=backup.pad(onward),
-            onward_rarity=backup.pad(_in_blocks(partial(rarity, behaviour), onward)),
-            pool=Pool.of(balanced_pool(points, np.zeros(len(points), bool), power=1)),
-            start=Network.of(first_layers(rng, [*widths, 1 + backup.num_actions]), key, _action_values),
+        behaviour = clone(points[distinct.state], data.action, [*widths, backup.num_actions], rng)
+        is_missing = missing(data, distinct.states, points)
+        fold = Units.of(distinct.as_ids(data)).folds(MEMBERS, seed)
+        # A policy that is evaluated chooses nothing, so there is nothing to charge or to widen.
+        chooses = policy is None
+        plan = _Plan(
+            gamma=gamma,
+            limits=possible_returns(backup, gamma),
+            tried=backup.tried,
+            charge=np.float64(caution * chooses),
+            widening=np.float64(_WIDENING * chooses),
+            planned=np.int32(steps * iterations),
+            probes=points[distinct.next_state[rng.integers(len(data), size=_PROBES)]],
+        )
+        return _Training(
+            plan=plan,
+            backup=backup,
+            action=data.action,
+            distinct=distinct,
+            points=points,
+            rarity=in_blocks(partial(rarity, behaviour), points),
+            is_blurred=is_missing.sum(1) > 0,
+            leaps=Leaps.of(data, distinct, is_missing & chooses, float(gamma)),
+            fold=fold,
+            first=[first_layers(rng, [*widths, 1 + backup.num_actions]) for _ in range(MEMBERS)],
             squash=squash,
             behaviour=behaviour,
-            tried=backup.tried,
-            charge=np.float64(caution * min((_CHARGED_ROWS / len(data)) ** 0.5, _MOST_CHARGE)),
-            steps=np.int32(steps),
-            planned=np.int32(steps * iterations),
+            steps=steps,
+            seed=seed,
         )
-        return dataclasses.replace(RegressionFitter.of(solver, backup, gamma), limits=possible_returns(backup, gamma))
 
 
-def _action_values(layers: Layers, points: Float[Array, "m d"]) -> Float[Array, "m A"]:
-    outputs = forward(layers, points)
-    return (1 - _OWN_SHARE) * outputs[:, :1] + _OWN_SHARE * outputs[:, 1:]
-
-
-def _in_blocks(function: "partial[Array]", points: Array) -> Array:
-    """NumPy's temporaries then stay in the cache."""
-    if namespace(function.args, points) is not np:
-        return function(points)
-    return np.concatenate([function(block) for block in np.array_split(points, len(points) // BLOCK_ROWS + 1)])
-
-
-@record
-class CautiousQ:
-    """A fitted `CautiousMLP`: centre + spread × the `layers`' output − charge × rarity. `scale` holds those three."""
-
-    squash: Squashed
-    layers: Layers
-    behaviour: Layers
-    scale: Float[Array, " 3"]
-    tried: Bool[Array, " A"]
-
-    @property
-    def width(self) -> int:
-        return len(self.squash.low)
-
-    @property
-    def num_actions(self) -> int:
-        return len(self.tried)
-
-    def __call__(self, states: Float[Array, "m d"]) -> Float[Array, "m A"]:
-        return _in_blocks(partial(CautiousQ._on_block, self), states)
-
-    def _on_block(self, states: Array) -> Array:
-        # In float32, a row's values would depend on its place in the block, and a near tie could go either way.
-        points = self.squash(states).astype(np.float64)
-        centre, spread, charge = self.scale
-        q = centre + spread * _action_values(self.layers, points)
-        return mask_barred(q - charge * rarity(self.behaviour, points), self.tried)
-
-    def arrays(self) -> dict[str, np.ndarray]:
-        named = {"inputs": np.stack(dataclasses.astuple(self.squash)), "scale": self.scale, "tried": self.tried}
-        for name, layers in (("q", self.layers), ("behaviour", self.behaviour)):
-            named |= {f"{name}{depth}": np.vstack(layer) for depth, layer in enumerate(layers)}
-        return {name: np.asarray(array) for name, array in named.items()}
-
-    @classmethod
-    def of_arrays(cls, arrays: Mapping[str, np.ndarray]) -> Self:
-        """The inverse of `arrays`. Each layer is its weights, with its bias as one more row."""
-        inputs, scale = (arrays[name].astype(np.float64) for name in ("inputs", "scale"))
-        tried = arrays["tried"].astype(bool)
-        is_shaped = inputs.ndim == 2 and len(inputs) == 4 and scale.shape == (3,) and tried.ndim == 1
-        if not (is_shaped and np.isfinite(scale).all() and tried.any() and not np.isnan(inputs).any()):
-            raise ValueError("the network's inputs, scale or actions are malformed")
-
-        def layers_of(name: str, outputs: int) -> Layers:
-            depth = max(sum(key.removeprefix(name).isdecimal() for key in arrays), 1)
-            stacked = [arrays[f"{name}{level}"].astype(np.float32) for level in range(depth)]
-            widths = [inputs.shape[1], *(len(layer) - 1 for layer in stacked[1:]), outputs]
-            for layer, (before, after) in zip(stacked, pairwise(widths), strict=True):
-                if layer.shape != (before + 1, after) or not np.isfinite(layer).all():
-                    raise ValueError(f"the layers of {name} do not fit together")
-            return [(layer[:-1], layer[-1]) for layer in stacked]
-
-        return cls(Squashed(*inputs), layers_of("q", 1 + len(tried)), layers_of("behaviour", len(tried)), scale, tried)
-
-
-def cautious_q(fit: Fit) -> CautiousQ | None:
+def committee_of(fit: Fit) -> Committee | None:
     match fit.function.model:
-        case FeatureQ(function=Chain(stages=(_, CautiousQ() as found))):
+        case FeatureQ(function=Committee() as found):
             return found
     return None
 
 
-class _Progress(NamedTuple):
-    network: Network
-    residual: Scalar
-    steps: Scalar
+def _pool_without(pool: Int[Array, " _"], held_out: Bool[Array, " n"], action: Int[Array, " n"]) -> Int[Array, " _"]:
+    """An action whose rows are all held out keeps them, since a network cannot guess its value."""
+    is_used = ~held_out | (np.bincount(action, ~held_out) == 0)[action]
+    return pool[is_used[pool]]
 
 
 @record
-class _Training(Solver[_Progress]):
-    """The padding's action is -1. Each fit takes `steps` of the `planned` ones."""
+class _Plan:
+    """What each compiled fit reads. The run has `planned` gradient steps, and is watched at the `probes`."""
 
-    points: Float[Array, "n d"]
-    action: Int[Array, " n"]
-    onward: Float[Array, "n d"]
-    onward_rarity: Float[Array, "n A"]
-    pool: Pool
-    start: Network
-    squash: Squashed
-    behaviour: Layers
+    gamma: Scalar
+    limits: Float[Array, " 2"]
     tried: Bool[Array, " A"]
     charge: Scalar
-    steps: Scalar
+    widening: Scalar
     planned: Scalar
+    probes: Float[Array, "_ d"]
 
-    is_traceable = True
 
-    def first(self) -> _Progress:
-        return _Progress(self.start, np.float64(0), np.int32(0))
+class _Member(NamedTuple):
+    """A network, the charge for each unit of rarity, and its values at the probes."""
 
-    def fit(self, model: _Progress, targets: Array) -> tuple[_Progress, Array]:
-        network = model.network.rescaled(targets, self.action >= 0)
-        table = network.table(self.points, self.action, targets)
-        key, offsets = split_key(network.key, BATCH_SIZE)
+    network: Network
+    charge: Scalar
+    watched: Float[Array, "_ A"]
 
-        def loss(layers: Layers, step: Array) -> Array:
-            batch = take(table, self.pool.draw(offsets, step))
-            return squared_error(_action_values(layers, batch[:, :-2]), batch)
 
-        first = jnp.minimum(model.steps, self.planned)
-        last = first + self.steps
-        layers, moments, error = descend(loss, network.layers, network.moments, (first, last), self.planned)
-        network = dataclasses.replace(network, layers=layers, moments=moments, key=key)
-        residual = network.spread * jnp.maximum(jnp.sqrt(error), _LEAST_RESIDUAL)
-        q = map_blocks(lambda points: network(points), BLOCK_ROWS, self.onward)
-        return _Progress(network, residual, last), q - self.charge * residual * self.onward_rarity
+class _Iterate(NamedTuple):
+    """Each member draws row numbers from its pool. `first_q` holds f₀ at the next states, until the first fit."""
 
-    def function(self, model: _Progress) -> CautiousQ:
-        network = model.network
-        scale = namespace(model).stack([network.centre, network.spread, self.charge * model.residual])
-        return CautiousQ(self.squash, network.layers, self.behaviour, scale, self.tried)
+    members: list[_Member]
+    fits: int
+    pools: list[Int[Array, " _"]]
+    first_q: Float[Array, "n A"] | None
+
+
+class _Rows(NamedTuple):
+    """The batches of one fit, end to end, with their `Leaps`. `offset` is added to the network's next values."""
+
+    backup: RowBackup
+    earlier: Float[Array, " m"]
+    discount: Float[Array, " m"]
+    is_blurred: Bool[Array, " m"]
+    points: Float[Array, "m d"]
+    action: Int[Array, " m"]
+    onward: Float[Array, "m d"]
+    rarity: Float[Array, "m A"]
+    offset: Float[Array, "m A"]
+
+
+@dataclasses.dataclass(frozen=True)
+class _Training(Fitter[_Iterate]):
+    """Targets are made only for the rows that a fit draws, so its cost does not depend on the length of the log.
+
+    Attributes:
+        points: The distinct states, squashed.
+        rarity: That of each action in them.
+        is_blurred: Whether they have a blank or a sentinel.
+        fold: The member that never sees each row.
+        steps: Gradient steps in each fit.
+    """
+
+    plan: _Plan
+    backup: RowBackup
+    action: Int[Array, " n"]
+    distinct: Distinct
+    points: Float[Array, "m d"]
+    rarity: Float[Array, "m A"]
+    is_blurred: Bool[Array, " m"]
+    leaps: Leaps
+    fold: Int[Array, " n"]
+    first: list[Layers]
+    squash: Squashed
+    behaviour: Layers
+    steps: int
+    seed: int
+
+    @property
+    def is_traceable(self) -> bool:
+        return False
+
+    @property
+    def rules(self) -> Rules:
+        return Rules(np.True_, np.float64(np.inf), memory=1, is_local=False)
+
+    def start(self, init: QLike | None) -> _Iterate:
+        backup = self.backup
+        first_q = first_values(init, backup.next_state.copy(), backup.labels, backup.playable, backup.tried.shape)
+        watched = np.zeros((_PROBES, backup.num_actions))
+        networks = [Network.of(layers, np.zeros(2, np.uint32), action_values) for layers in self.first]
+        members = [_Member(network, np.float64(0), watched) for network in networks]
+        return _Iterate(members, 0, self._pools(self.points), first_q)
+
+    def step(self, iterate: _Iterate) -> _Iterate:
+        # A gradient step is too small to share among cores, but the members are independent.
+        with ThreadPoolExecutor(MEMBERS) as threads:
+            members = list(threads.map(partial(self._refitted, iterate), range(MEMBERS)))
+        pools = iterate.pools
+        if iterate.fits == int(_REBALANCED * self.plan.planned / self.steps):
+            lengths = np.mean([np.linalg.norm(member.network.layers[0][0], axis=1) for member in members], 0)
+            matters = lengths >= _LEAST_RELEVANCE * lengths.max()
+            pools = pools if matters.all() else self._pools(self.points[:, matters])
+        return _Iterate(members, iterate.fits + 1, pools, None)
+
+    def watch(self, iterate: _Iterate) -> Float[Array, "_ A"]:
+        return np.mean([member.watched for member in iterate.members], 0)
+
+    def finish(self, iterate: _Iterate) -> QFunction:
+        members = iterate.members
+        layers = jax.tree.map(lambda *parts: np.stack(parts), *(member.network.layers for member in members))
+        scale = np.array([[member.network.centre, member.network.spread, member.charge] for member in members])
+        committee = Committee(self.squash, layers, self.behaviour, scale, self.plan.widening, self.plan.tried)
+        return QFunction(FeatureQ(committee, committee.tried, committee.width), self.backup.labels)
+
+    def _pools(self, points: Float[Array, "m _"]) -> list[Int[Array, " _"]]:
+        pool = balanced_pool(points, self.is_blurred, _BALANCE, self.distinct.state)
+        return [_pool_without(pool, self.fold == member, self.action) for member in range(MEMBERS)]
+
+    def _refitted(self, iterate: _Iterate, index: int) -> _Member:
+        rng = np.random.default_rng([self.seed, index, iterate.fits])
+        drawn = rng.choice(iterate.pools[index], self.steps * BATCH_SIZE)
+        state = self.distinct.state[drawn]
+        last = self.leaps.last[drawn]
+        following = self.distinct.next_state[last]
+        shape = (len(drawn), self.backup.num_actions)
+        rows = _Rows(
+            backup=self.backup.take(last),
+            earlier=self.leaps.earlier[drawn],
+            discount=self.leaps.discount[drawn],
+            is_blurred=self.is_blurred[state],
+            points=self.points.take(state, 0),
+            action=self.action[drawn],
+            onward=self.points.take(following, 0),
+            rarity=self.rarity.take(following, 0),
+            offset=np.zeros(shape) if iterate.first_q is None else iterate.first_q[last],
+        )
+        done = np.int32(min(iterate.fits * self.steps, int(self.plan.planned)))
+        return jax.device_get(_refit(self.plan, iterate.members[index], rows, done))
+
+
+def _weights(errors: Float[Array, " m"], is_blurred: Bool[Array, " m"]) -> Float[Array, " m"]:
+    """Blurred states count for less, as far as their errors are larger than the others'."""
+    clear, blurred = (jnp.mean(jnp.square(errors), where=rows) for rows in (~is_blurred, is_blurred))
+    weight = jnp.where(clear < blurred, jnp.maximum(clear / blurred, _LEAST_WEIGHT), 1)
+    weights = jnp.where(is_blurred, weight, 1)
+    return (weights / weights.mean()).astype(jnp.float32)
+
+
+@in_float64
+@jax.jit
+def _refit(plan: _Plan, member: _Member, rows: _Rows, done: Scalar) -> _Member:
+    """One backup and one regression, after `done` gradient steps."""
+    old = member.network
+    size = len(rows.action)
+    both = map_blocks(lambda points: old(points), _BLOCK, jnp.concatenate([rows.points, rows.onward]))
+    widened = plan.widening * gaps(both, plan.tried)
+    is_taken = rows.action[:, None] == jnp.arange(both.shape[1])[None]
+    own_value, own_gap = (jnp.where(is_taken, part[:size], 0).sum(1) for part in (both, widened))
+    q = (both + widened)[size:]
+    next_q = jnp.clip(rows.offset + q - member.charge * rows.rarity, *plan.limits)
+    targets = rows.earlier + rows.discount * rows.backup.targets(next_q, plan.gamma) - own_gap
+    network = old.rescaled(targets, None)
+    table = network.table(rows.points, rows.action, targets)
+    weights = _weights((targets - own_value) / network.spread, rows.is_blurred)[:, None]
+
+    def loss(layers: Layers, step: Array) -> Array:
+        batch, weight = (window(part, (step - done) * BATCH_SIZE, BATCH_SIZE) for part in (table, weights))
+        return squared_error(action_values(layers, batch[:, :-2]), batch, weight)
+
+    steps = (done, done + size // BATCH_SIZE)
+    layers, moments, error = descend(loss, network.layers, network.moments, steps, plan.planned, **_DESCENT)
+    network = dataclasses.replace(network, layers=layers, moments=moments)
+    residual = network.spread * jnp.maximum(jnp.sqrt(error), _LEAST_RESIDUAL)
+    return _Member(network, plan.charge * residual, network(plan.probes))

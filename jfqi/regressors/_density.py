@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from jfqi._base import Array, Float, Int, checks
+from jfqi._base import Array, Bool, Float, Int, checks
 from jfqi._fqi.regression import RowBackup
 from jfqi.regressors._features import Encoded
 
@@ -66,16 +66,19 @@ def wary_backup(log: Encoded, pessimism: float) -> RowBackup:
     return dataclasses.replace(log.backup, reward=log.backup.reward - cost * np.where(log.backup.done, 0, distance))
 
 
-def balanced_pool(points: Float[Array, "n d"], is_outlier: Array, power: float) -> Int[Array, " _"]:
+def balanced_pool(
+    points: Float[Array, "m d"], is_outlier: Bool[Array, " m"], power: float, rows: Array | slice = slice(None)
+) -> Int[Array, " _"]:
     """Row numbers, in which a state appears the more often, the farther away its 8th nearest neighbour is.
 
-    The weight depends on the state alone, so the regression's answer at each state stays the same.
-    In the plane, a `power` of 0 follows the log, and 2 covers its area evenly.
+    The weight depends on the state alone, so the regression's answer at each state stays the same. In the plane, a
+    `power` of 0 follows the log, and 2 covers its area evenly. `rows` picks each row's state from the `points`.
     """
     logged, place = distinct_points(points)
     spacing = _distances(logged, logged, _NEIGHBOURS + 1)[-1]
     spacing = spacing / np.median(spacing) if spacing.all() else np.ones(len(logged))
     spacing[place[is_outlier]] = 1
-    weight = (np.minimum(spacing, _WIDEST_SPACING) ** power / np.bincount(place) ** (power / 2))[place]
+    place = place[rows]
+    weight = np.minimum(spacing, _WIDEST_SPACING)[place] ** power / np.bincount(place)[place] ** (power / 2)
     # Rows in one state get the same number of copies, and at least one.
     return np.repeat(np.arange(len(place), dtype=np.int32), np.ceil(8 * weight / weight.mean()).astype(np.int64))

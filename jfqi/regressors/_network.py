@@ -49,9 +49,9 @@ def first_moments(layers: Layers) -> Any:
     return jax.tree.map(lambda leaf: np.zeros(leaf.shape, leaf.dtype), shapes)
 
 
-def squared_error(q: Float[Array, "m A"], batch: Array) -> Array:
+def squared_error(q: Float[Array, "m A"], batch: Array, weight: Array | float = 1.0) -> Array:
     """A row of the batch is a point, an action and a target."""
-    return jnp.square(jnp.where(is_taken(batch, q.shape[1]), q - batch[:, -1:], 0)).sum() / len(batch)
+    return (weight * jnp.square(jnp.where(is_taken(batch, q.shape[1]), q - batch[:, -1:], 0))).sum() / len(batch)
 
 
 def is_taken(batch: Array, num_actions: int) -> Array:
@@ -76,7 +76,7 @@ class Network:
     def __call__(self, points: Array) -> Float[Array, "m A"]:
         return self.centre + self.spread * self.forward(self.layers, points.astype(np.float32)).astype(np.float64)
 
-    def rescaled(self, targets: Float[Array, " n"], is_row: Array) -> "Network":
+    def rescaled(self, targets: Float[Array, " n"], is_row: Array | None) -> "Network":
         """The same function, with its output layer in the units of these targets."""
         centre = jnp.mean(targets, where=is_row)
         # Squares of the raw targets could overflow or underflow.

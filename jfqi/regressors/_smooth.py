@@ -8,13 +8,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jfqi._base import Array, Float, Scalar, record
+from jfqi._base import Array, Bool, Float, Scalar, record
 from jfqi._base.precision import namespace
 from jfqi.regressors._features import product
 from jfqi.regressors._network import Layers
 
 _SAMPLE = 2**16
 _FARTHEST = 4
+_STRETCH = 1.5
 _LEARNING_RATE = 0.01
 # Past the planned steps, training goes on at this share of the first rate.
 _LAST_RATE = 0.003
@@ -37,7 +38,7 @@ class Squashed:
 
     @classmethod
     @np.errstate(over="ignore")
-    def to(cls, points: Float[np.ndarray, "n d"]) -> Self:
+    def to(cls, points: Float[Array, "n d"]) -> Self:
         low, high = (np.asarray(end, np.float64) for end in (points.min(0), points.max(0)))
         sample = np.vstack([points[:: -(-len(points) // _SAMPLE)], low, high])
         values = [np.unique(column) for column in sample.T]
@@ -49,17 +50,26 @@ class Squashed:
     def __call__(self, points: Float[Array, "m d"]) -> Float[Array, "m d"]:
         xp = namespace(self, points)
         scaled = (xp.clip(points, self.low[None], self.high[None]) - self.centre[None]) / self.width[None]
-        return (1.5 * xp.clip(xp.arcsinh(scaled), -_FARTHEST, _FARTHEST)).astype(np.float32)
+        return (_STRETCH * xp.clip(xp.arcsinh(scaled), -_FARTHEST, _FARTHEST)).astype(np.float32)
+
+
+def is_far(points: Float[Array, "m d"]) -> Bool[Array, "m d"]:
+    """Whether a squashed feature is as far out as any can be, as a sentinel is."""
+    return np.abs(points) == _STRETCH * _FARTHEST
 
 
 def forward(layers: Layers, points: Float[Array, "m d"]) -> Float[Array, "m _"]:
+    return product(last_hidden(layers, points), layers[-1][0]) + namespace(layers, points).asarray(layers[-1][1])[None]
+
+
+def last_hidden(layers: Layers, points: Float[Array, "m d"]) -> Float[Array, "m _"]:
     """Each hidden layer is scaled to a mean square of 1, and goes through SiLU."""
     xp = namespace(layers, points)
     for weight, bias in layers[:-1]:
         points = product(points, weight) + xp.asarray(bias)[None]
         points *= (xp.square(points).mean(1, keepdims=True) + np.float32(1e-5)) ** np.float32(-0.5)
         points = points * (1 + xp.tanh(points / 2)) / 2
-    return product(points, layers[-1][0]) + xp.asarray(layers[-1][1])[None]
+    return points
 
 
 def descend(

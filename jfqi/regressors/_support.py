@@ -38,10 +38,15 @@ def clone(points: Float[Array, "n d"], action: Int[Array, " n"], widths: list[in
     return [*hidden, (np.asarray(trust * weight, np.float32), np.asarray(usual + trust * (bias - usual), np.float32))]
 
 
+def chances(behaviour: Layers, points: Float[Array, "m d"]) -> Float[Array, "m A"]:
+    """μ(a | s)."""
+    xp = namespace(behaviour, points)
+    return xp.exp(xp.maximum(_log_chances(forward(behaviour, points)), np.float32(np.log(_LEAST_CHANCE))))
+
+
 def rarity(behaviour: Layers, points: Float[Array, "m d"]) -> Float[Array, "m A"]:
     """1 / √μ(a | s), less its least value in the state. The error of a mean grows in this way as its rows thin out."""
-    xp = namespace(behaviour, points)
-    inverse_root = xp.exp(-xp.maximum(_log_chances(forward(behaviour, points)), np.float32(np.log(_LEAST_CHANCE))) / 2)
+    inverse_root = 1 / namespace(behaviour, points).sqrt(chances(behaviour, points))
     return inverse_root - inverse_root.min(1, keepdims=True)
 
 
@@ -51,8 +56,8 @@ def _train(layers: Layers, moments: object, table: Array, pool: Pool, key: Array
 
     def loss(layers: Layers, step: Array) -> Array:
         batch = take(table, pool.draw(offsets, step))
-        chances = _log_chances(forward(layers, batch[:, :-2]))
-        return -jnp.where(is_taken(batch, chances.shape[1]), chances, 0).sum() / BATCH_SIZE
+        logs = _log_chances(forward(layers, batch[:, :-2]))
+        return -jnp.where(is_taken(batch, logs.shape[1]), logs, 0).sum() / BATCH_SIZE
 
     return descend(loss, layers, moments, (np.int32(0), steps), steps)[0]
 

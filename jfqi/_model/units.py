@@ -5,7 +5,7 @@ from typing import Self
 
 import numpy as np
 
-from jfqi._base import Bool, Float, Int
+from jfqi._base import Array, Bool, Float, Int
 from jfqi._model.data import Dataset
 
 LEAST_EPISODES = 10
@@ -36,7 +36,7 @@ class Units:
 
     @classmethod
     def of(cls, log: Dataset) -> Self:
-        """Without an episode column, each unbroken run of rows is an episode, unless the rows are in no order."""
+        """For ids. Without an episode column, each unbroken run of rows is an episode, unless they are in no order."""
         rows = np.arange(len(log))
         order = rows
         joined = ~np.asarray(log.done[:-1])
@@ -67,9 +67,14 @@ class Units:
         unit[order] = np.arange(len(order)) * count // len(order)
         return cls(unit, count, np.arange(len(order)))
 
-    def total(self, values: Float[np.ndarray, " _"], rows: np.ndarray | slice = slice(None)) -> Float[np.ndarray, " U"]:
+    def total(self, values: Float[Array, " _"], rows: Array | slice = slice(None)) -> Float[np.ndarray, " U"]:
         """Each unit's sum of `values`, which belong to `rows`."""
         return np.bincount(self.unit[rows], values, self.count).astype(np.float64)
+
+    def discounts(self, gamma: float) -> Float[np.ndarray, " n"]:
+        """γ^t, for each row's place t in its episode."""
+        assert self.step is not None
+        return (gamma ** np.arange(self.step.max() + 1))[self.step]
 
     def folds(self, count: int, seed: int) -> Int[np.ndarray, " n"]:
         """Each row's fold. Whole units are dealt out at random."""
