@@ -8,9 +8,9 @@ from jfqi._base import ArrayLike, InputError
 from jfqi._base.checks import as_numbers, optional_import, require_shape, require_type
 from jfqi._replicate.complexity import NO_SIZE, NOT_FQI, SampleComplexity
 from jfqi._replicate.replication import Replication
-from jfqi._theory.analysis import Analysis
 from jfqi._theory.coverage import Coverage
 from jfqi._theory.ladder import RUNGS, round_up
+from jfqi._theory.report import Analysis
 
 __all__ = ["coverage", "error_by_iteration", "error_by_size", "ladder", "loss_matrix", "page", "sample_complexity"]
 
@@ -201,8 +201,8 @@ def page(
     figure = optional_import("matplotlib.figure", "plot").Figure(figsize=(11, 10), layout="constrained")
     top, middle, bottom = figure.subfigures(3, 1, height_ratios=(1.1, 1.15, 0.9))
     ladder(analysis, top.subplots())
-    extras = ((middle, replication), (bottom, losses))
-    upper, lower = (row.subplots(1, 1 + (extra is not None), squeeze=False)[0] for row, extra in extras)
+    upper = middle.subplots(1, 1 + (replication is not None), squeeze=False)[0]
+    lower = bottom.subplots(1, 1 + (losses is not None), squeeze=False)[0]
     error_by_iteration(analysis, upper[0])
     coverage(analysis.assumptions.coverage, lower[0])
     if replication is not None:

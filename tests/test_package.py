@@ -61,5 +61,6 @@ def test_the_shapes_in_the_annotations_are_true():
 
 def test_a_missing_optional_package_comes_with_its_install_command(monkeypatch):
     monkeypatch.setitem(sys.modules, "sklearn.base", None)
-    with pytest.raises(ModuleNotFoundError, match="pip install scikit-learn"):
+    monkeypatch.setattr(sys, "executable", "/my work/.venv/bin/python")
+    with pytest.raises(ModuleNotFoundError, match=r'"/my work/\.venv/bin/python" -m pip install scikit-learn$'):
         optional_import("sklearn.base", "sklearn")

@@ -1,6 +1,7 @@
 """Input checks. Each raises where values are concrete; under a trace it returns whether it holds."""
 
 import importlib
+import sys
 from collections.abc import Callable
 from types import ModuleType
 
@@ -127,6 +128,12 @@ def as_count(name: str, value: object, least: int = 1) -> int:
     return int(value)
 
 
+def as_switch(name: str, value: object) -> bool:
+    if not isinstance(value, bool | np.bool_):
+        raise InputError(f"{name} must be True or False; got {value!r}.")
+    return bool(value)
+
+
 def require_key(key: object) -> None:
     if not (isinstance(key, jax.Array | np.ndarray) and (str(key.dtype).startswith("key") or key.dtype == np.uint32)):
         raise InputError(f"key must be a JAX random key, such as jax.random.key(0); got a {type(key).__name__}.")
@@ -162,6 +169,8 @@ def optional_import(module: str, extra: str) -> ModuleType:
         return importlib.import_module(module)
     except ModuleNotFoundError as error:
         package = {"sklearn": "scikit-learn"}.get(root := module.split(".")[0], root)
+        # A bare `pip` belongs to another Python unless this one's environment is activated.
+        python = f'"{sys.executable}"' if " " in sys.executable else sys.executable
         raise ModuleNotFoundError(
-            f"This needs {package}, from jfqi's '{extra}' extra. Install it with: pip install {package}"
+            f"This needs {package}, from jfqi's '{extra}' extra. Install it with: {python} -m pip install {package}"
         ) from error

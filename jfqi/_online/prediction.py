@@ -103,7 +103,6 @@ def monte_carlo(
     lower end with the worst possible remainder, and the upper end with the best. A return, finished or cut, that
     contradicts `value_range` is an error.
 
-
     The arguments are those of `td0`, whose batch limit is here the mean of the returns, and the following.
 
     Args:

@@ -18,7 +18,7 @@ from jfqi._model.policy import PolicyLike
 from jfqi._replicate.counted import Algorithm
 from jfqi._replicate.experiment import MAX_LOGS, Experiment
 from jfqi._sharp import TooLarge
-from jfqi._sharp.guarantee import require_finite_problem
+from jfqi._sharp.arguments import require_finite_problem
 from jfqi._sharp.prover import Prover, rows_needed
 from jfqi._theory.assumptions import measure
 

@@ -27,7 +27,7 @@ from jfqi._replicate.draws import Multinomial, possible_rows
 from jfqi._replicate.runs import Study, run_logs
 from jfqi._search.function_class import Stack
 from jfqi._search.storage import as_class
-from jfqi._sharp.guarantee import as_iterations
+from jfqi._sharp.arguments import as_iterations
 
 MAX_LOGS = 2**26
 MAX_CLASS_ENTRIES = 2**27

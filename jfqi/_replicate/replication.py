@@ -18,7 +18,7 @@ from jfqi._model.mdp import MDP
 from jfqi._model.policy import PolicyLike
 from jfqi._replicate.counted import Algorithm
 from jfqi._replicate.experiment import Experiment
-from jfqi._sharp.guarantee import as_sizes, require_finite_problem
+from jfqi._sharp.arguments import as_sizes, require_finite_problem
 from jfqi._theory.assumptions import Assumptions, measure, norms
 
 

@@ -5,22 +5,18 @@ from typing import Any
 import jax
 import numpy as np
 
-from jfqi._base import ArrayLike, InputError, Int, checks, record
+from jfqi._base import ArrayLike, checks, record
 from jfqi._base.errors import quoted
 from jfqi._base.precision import in_float64
 from jfqi._base.progress import progress
 from jfqi._base.records import describe
-from jfqi._base.types import QTable
 from jfqi._exact import ClassLike
-from jfqi._fqi.custom import Regressor
-from jfqi._fqi.fitter import Learner
-from jfqi._fqi.fqi import MAX_ITERATIONS
 from jfqi._fqi.functions import QLike
-from jfqi._model.mdp import MDP, as_rho, require_mdp
+from jfqi._model.mdp import MDP, as_rho
 from jfqi._model.policy import PolicyLike
+from jfqi._sharp.arguments import as_episode_law, as_iterations, as_sizes, require_finite_problem
 from jfqi._sharp.cuts import chances
 from jfqi._sharp.prover import Prover
-from jfqi._sharp.rates import MAX_ROWS
 
 
 @record
@@ -108,7 +104,7 @@ def guarantee(
     sizes = as_sizes(n)
     delta = checks.as_delta(delta)
     iterations = as_iterations(iterations)
-    law = _episode_law(mdp, rho) if as_switch("episodic", episodic) else as_rho(mdp, rho)[0]
+    law = as_episode_law(mdp, rho) if checks.as_switch("episodic", episodic) else as_rho(mdp, rho)[0]
     with jax.core.eval_context(), progress(None, "proving", " batches") as bar:
         prover = Prover(F, mdp, iterations, law, init, policy, bar.update)
         found = [_at(prover, size, delta) for size in sizes.tolist()]
@@ -133,47 +129,3 @@ def _at(prover: Prover, n: int, delta: float) -> Guarantee:
         chance = float(chances(n, steps.rates[target, member]))
         step = Step(int(steps.source[target]), int(steps.index[member]), int(steps.index[steps.rival[target]]), chance)
     return Guarantee(n, prover.loss(cut), steps.index[cut.last], cut.failure(n), step, delta)
-
-
-def require_finite_problem(call: str, mdp: MDP, F: object) -> None:
-    """A model and a finite class. `call` shows their order, which is not the same in every function."""
-    if isinstance(F, MDP):
-        raise InputError(f"F is a model, where the class belongs; the order is {call}.")
-    require_mdp(mdp)
-    if isinstance(F, Learner | Regressor):
-        raise InputError(f"F is a {type(F).__name__}, not a finite class. `analyze` also takes regressors.Linear.")
-
-
-def as_switch(name: str, value: object) -> bool:
-    if not isinstance(value, bool | np.bool_):
-        raise InputError(f"{name} must be True or False; got {value!r}.")
-    return bool(value)
-
-
-def as_sizes(n: ArrayLike) -> Int[np.ndarray, " K"]:
-    sizes = np.atleast_1d(checks.as_numbers("n", n))
-    if sizes.ndim > 1 or sizes.size == 0:
-        raise InputError(f"n has shape {sizes.shape}, but must be one size or a list of them.")
-    checks.require(
-        (sizes >= 1) & (sizes <= MAX_ROWS) & (sizes == np.floor(sizes)),
-        lambda k: f"n holds {sizes[k]}; each size must be a whole number from 1 to 2^53.",
-    )
-    return sizes.astype(np.int64)
-
-
-def as_iterations(iterations: object) -> int:
-    iterations = checks.as_count("iterations", iterations)
-    checks.require_at_most("iterations", iterations, MAX_ITERATIONS)
-    return iterations
-
-
-def _episode_law(mdp: MDP, rho: ArrayLike | None) -> QTable:
-    if rho is None:
-        raise InputError("For episodes, pass rho: the expected visits to each pair, divided by the horizon.")
-    visits = checks.as_numbers("rho", mdp.labels.arrange("rho", rho, mdp.shape, np.False_, 0), np.float64)
-    checks.require_shape("rho", visits, mdp.shape, "[S, A]")
-    checks.require_weights("rho", visits)
-    total = float((visits * mdp.allowed).sum())
-    if not 0 < total <= 1 + checks.SUM_TOLERANCE:
-        raise InputError(f"rho sums to {total:.8g}; expected visits divided by the horizon sum to above 0, up to 1.")
-    return visits * mdp.allowed / max(total, 1)

@@ -13,7 +13,7 @@ from jfqi._exact import ClassLike
 from jfqi._fqi.functions import QLike, first_table
 from jfqi._model.bellman import Bellman, on_allowed
 from jfqi._model.mdp import MDP
-from jfqi._model.policy import PolicyLike, shares_on
+from jfqi._model.policy import PolicyLike, shares_if_any
 from jfqi._planning.planning import Evaluation, evaluate, loss_of, solve
 from jfqi._search.function_class import Stack
 from jfqi._search.storage import as_class
@@ -46,7 +46,7 @@ class Prover:
         self._iterations = iterations
         self._report = report
         self._tables = np.asarray(on_allowed(np.asarray(stack.stack()), allowed))
-        bellman = Bellman.of(mdp, shares=None if policy is None else np.asarray(shares_on(mdp, policy)))
+        bellman = Bellman.of(mdp, shares=shares_if_any(mdp, policy))
         first = np.asarray(first_table(init, allowed, mdp.labels))
         self.steps = Steps(mdp, bellman, self._tables, first, rho, report)
         self._thresholds = Thresholds(self.steps, iterations)

@@ -23,7 +23,8 @@ from jfqi._planning.dispatch import sparing_compilation
 from jfqi._planning.planning import fixed_point
 from jfqi._search.function_class import FunctionClass, Stack
 from jfqi._search.storage import as_class
-from jfqi._sharp.guarantee import Guarantee, as_switch, guarantee, require_finite_problem
+from jfqi._sharp.arguments import require_finite_problem
+from jfqi._sharp.guarantee import Guarantee, guarantee
 from jfqi._sharp.steps import TooLarge, require_small
 from jfqi._theory.assumptions import Assumptions, measure, norms
 from jfqi._theory.evidence import Evidence, examine
@@ -32,8 +33,6 @@ from jfqi._theory.report import Analysis
 from jfqi._theory.runs import Errors, Trial
 from jfqi._theory.uniform import survey
 from jfqi.regressors import Linear
-
-__all__ = ["Analysis", "analyze"]
 
 MAX_ITERATIONS = 10**6
 # Any class with at most this many entries in all is listed, for the maxima over its members.
@@ -93,8 +92,8 @@ def analyze(
     delta = checks.as_delta(delta)
     iterations = checks.as_count("iterations", iterations)
     checks.require_at_most("iterations", iterations, MAX_ITERATIONS)
-    independent = as_switch("independent", independent)
-    sharp = None if sharp is None else as_switch("sharp", sharp)
+    independent = checks.as_switch("independent", independent)
+    sharp = None if sharp is None else checks.as_switch("sharp", sharp)
     gamma = float(mdp.gamma)
     shares = shares_if_any(mdp, policy)
     evidence = examine(mdp, data, rho, behaviour, horizon, independent, reward_range)

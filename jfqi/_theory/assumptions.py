@@ -158,7 +158,7 @@ def nearest_table(mdp: MDP, F: FunctionClass, table: QTable, weights: QTable) ->
     return on_allowed(np.asarray(F.nearest_now(table, norm).q), mdp.allowed)
 
 
-def reward_range_of(mdp: MDP, declared: ArrayLike | None = None) -> Float[np.ndarray, " 2"]:
+def reward_range_of(mdp: MDP, declared: ArrayLike | None) -> Float[np.ndarray, " 2"]:
     realised = np.asarray(mdp.outcomes.reward, np.float64)[np.asarray(mdp.outcomes.probability) > 0]
     paid = (realised.min(), realised.max())
     span = paid if declared is None else as_range("reward_range", declared)
@@ -221,7 +221,7 @@ def block_rows(mdp: MDP) -> int:
     return power_of_two(2**20 / mdp.allowed.size, 1, 256)
 
 
-def backups_of(mdp: MDP, tables: QStack, shares: QTable | None = None) -> QStack:
+def backups_of(mdp: MDP, tables: QStack, shares: QTable | None) -> QStack:
     """T f on the host. It compiles once for a model, whatever the number of tables."""
     backup = partial(visit_part, Bellman.__call__, Bellman.of(mdp, Use.BATCHES, shares))
     return in_padded_blocks(backup, block_rows(mdp), tables)

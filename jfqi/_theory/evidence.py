@@ -14,6 +14,7 @@ from jfqi._model.data import Dataset
 from jfqi._model.mdp import MDP, as_rho
 from jfqi._model.outcomes import Outcomes
 from jfqi._model.policy import PolicyLike
+from jfqi._sharp.arguments import as_episode_law
 from jfqi._theory.assumptions import reward_range_of
 from jfqi._theory.occupancy import occupancy
 
@@ -109,14 +110,8 @@ def _of_episodes(
     doubt = None
     if rho is None or horizon is None:
         doubt = "the log is made of episodes, whose law is not stated; pass `horizon`, and `behaviour` or `rho`"
-    rho = as_rho(mdp, None)[0] if rho is None else mdp.labels.arrange("rho", rho, mdp.shape, np.False_, 0)
-    law = checks.as_numbers("rho", rho, np.float64)
-    checks.require_shape("rho", law, mdp.shape, "[S, A]")
-    checks.require_weights("rho", law)
-    mass = np.sum(law * mdp.allowed)
-    if not 0 < mass <= 1 + checks.SUM_TOLERANCE:
-        raise InputError(f"rho sums to {mass:.8g}; for episodes it is E[visits] / horizon, with a sum in (0, 1].")
-    return Evidence(data, counts, law * mdp.allowed / max(mass, 1), len(lengths), H, episodic=True, doubt=doubt)
+    law = as_rho(mdp, None)[0] if rho is None else as_episode_law(mdp, rho)
+    return Evidence(data, counts, law, len(lengths), H, episodic=True, doubt=doubt)
 
 
 def _surprise(seen: ArrayLike, expected: ArrayLike) -> np.ndarray:

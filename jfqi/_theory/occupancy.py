@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jfqi._base import Array, ArrayLike, Bool, InputError, checks
+from jfqi._base import Array, ArrayLike, InputError, checks
 from jfqi._base.loops import spoil
 from jfqi._base.operators import Operator
 from jfqi._base.precision import as_array, entry_point, namespace
@@ -39,15 +39,7 @@ def occupancy(mdp: MDP, policy: PolicyLike, horizon: int | None = None) -> QStac
     require_mdp(mdp)
     horizon = horizon_of(mdp, policy, horizon)
     if horizon is None:
-        visits, endless = discounted_visits(mdp, policy)
-        checks.require(
-            ~endless,
-            lambda s: (
-                f"At gamma 1 the visits are infinite: from state {mdp.labels.states[s]} the policy never ends. "
-                "Pass a `horizon`."
-            ),
-        )
-        return visits
+        return _discounted_visits(mdp, shares_on(mdp, policy))
     checks.require_at_most(f"{horizon:,} steps × {mdp.allowed.size:,} pairs", horizon * mdp.allowed.size, MAX_ENTRIES)
     return _by_step(mdp.outcomes.reverse_transitions(), mdp.start, schedule_on(mdp, policy, horizon), horizon)
 
@@ -61,12 +53,16 @@ def _by_step(reverse: Operator, start: Values, schedule: QStack, horizon: int) -
     return lax.scan(step, start.astype(jnp.float64), schedule if len(schedule) > 1 else None, horizon)[1]
 
 
-@entry_point
-def discounted_visits(mdp: MDP, policy: PolicyLike) -> tuple[QTable, Bool[Array, " S"]]:
-    """Σ γʰ d_h, and the visited states that never lead to an end, which make it NaN at γ = 1."""
-    shares = shares_on(mdp, policy)
+def _discounted_visits(mdp: MDP, shares: QTable) -> QTable:
     visits, verdict = solve_chain(mdp, shares, as_array(mdp.start, np.float64), transposed=True)
-    return spoil(~verdict.any(), visits[:, None] * shares), verdict > 0
+    checks.require(
+        verdict <= 0,
+        lambda s: (
+            f"At gamma 1 the visits are infinite: from state {mdp.labels.states[s]} the policy never ends. "
+            "Pass a `horizon`."
+        ),
+    )
+    return spoil(~verdict.any(), visits[:, None] * shares)
 
 
 @entry_point

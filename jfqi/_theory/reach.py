@@ -24,7 +24,7 @@ _FADED = 1e-6
 _SURVIVAL_WORK = 2**28
 
 
-def densify(matrix: Any) -> Any:
+def _densify(matrix: Any) -> Any:
     """The faster form of a SciPy matrix for multiplying many vectors at once."""
     cells = matrix.shape[0] * matrix.shape[1]
     return matrix.toarray() if cells <= max(2**12, min(32 * matrix.nnz, 2**25)) else matrix
@@ -72,7 +72,7 @@ class Steering:
     @functools.cached_property
     def layers(self) -> list[Any]:
         edges = np.append(np.flatnonzero(self.owner == 0), len(self.owner))
-        return [densify(self.rows[start:stop]) for start, stop in itertools.pairwise(edges)]
+        return [_densify(self.rows[start:stop]) for start, stop in itertools.pairwise(edges)]
 
     @property
     def work(self) -> float:

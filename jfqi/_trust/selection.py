@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from jfqi._base import Array, ArrayLike, Bool, Float, InputError, Int, checks, record, static
+from jfqi._base import Array, ArrayLike, Bool, Float, InputError, Int, Scalar, checks, record, static
 from jfqi._base.errors import quoted
 from jfqi._base.precision import in_float64
 from jfqi._base.records import describe
@@ -109,12 +109,13 @@ def select(
         rewards, span = declared_ranges(data, Episodes.if_any(data), gamma, reward_range, value_range)
         refuted = _refute(found, counts, gamma, rewards, span, delta)
     F = found.F[..., 0]
+    rows = bvft.Rows.of(counts, gamma)
     resolution = doubt = None
     if rule == "bvft":
-        scores, resolution, doubt = _tournament(F, bvft.Rows.of(counts, gamma), resolutions)
+        scores, resolution, doubt = _tournament(F, rows, resolutions)
     else:
-        scores = _minimax(found.F, counts, gamma) if rule == "minimax" else _residual(F, counts, gamma)
-    errors = scores if doubt is None else scores + _offsets(F, counts, gamma, len(data))
+        scores = _minimax(found.F, counts, gamma) if rule == "minimax" else _residual(F, rows, counts.noise)
+    errors = scores if doubt is None else scores + _offsets(F, rows, counts.noise, len(data))
     ranking = np.argsort(errors, kind="stable")
     return Selection(int(ranking[0]), ranking, scores, resolution, refuted, rule, doubt)
 
@@ -133,20 +134,18 @@ def _tournament(F: Array, rows: bvft.Rows, resolutions: Array | None) -> tuple[A
     return scores[:-1], resolution[:-1], doubt if best > _CLEAR_WIN * scores[-1] else None
 
 
-def _offsets(F: Array, counts: Counts, gamma: float, size: int) -> Float[Array, " N"]:
+def _offsets(F: Array, rows: bvft.Rows, noise: Scalar, size: int) -> Float[Array, " N"]:
     """How far each candidate's level is off, beyond two standard errors on a log of this `size`.
 
     Residuals of one sign add up over the horizon, which their root mean square does not show. By that alone, a
     candidate that has hardly begun to learn beats one that has the right values and a few rough spots.
     """
-    rows = bvft.Rows.of(counts, gamma)
-    slacks = 2 * _residual(F, counts, gamma) / np.sqrt(size)
+    slacks = 2 * _residual(F, rows, noise) / np.sqrt(size)
     return np.array([rows.offset(f, slack) for f, slack in zip(F, slacks, strict=True)])
 
 
-def _residual(F: Array, counts: Counts, gamma: float) -> Array:
-    rows = bvft.Rows.of(counts, gamma)
-    return np.sqrt([(rows.weight * rows.residuals(f) ** 2).sum() + counts.noise for f in F])
+def _residual(F: Array, rows: bvft.Rows, noise: Scalar) -> Array:
+    return np.sqrt([(rows.weight * rows.residuals(f) ** 2).sum() + noise for f in F])
 
 
 @in_float64
