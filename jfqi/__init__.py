@@ -37,14 +37,15 @@ from jfqi._search.function_class import FunctionClass, Member, Update
 from jfqi._search.problem import Norm
 from jfqi._search.storage import ShardedClass, shard
 from jfqi._sharp import Guarantee, Step, TooLarge, guarantee
-from jfqi._theory.analysis import Analysis, analyze
+from jfqi._theory.analysis import analyze
 from jfqi._theory.coverage import Coverage, concentrability
 from jfqi._theory.occupancy import occupancy, weighted_norm
+from jfqi._theory.report import Analysis
 from jfqi._trust.certificate import Certificate, certify
 from jfqi._trust.finite_class import Candidates, candidates
 from jfqi._trust.selection import Selection, select
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "MDP",
     "Analysis",
