@@ -16,6 +16,9 @@ from jfqi.regressors._network import Layers
 _SAMPLE = 2**16
 _FARTHEST = 4
 _STRETCH = 1.5
+# All but a fiftieth of a feature's distinct values, or but this many, lie within this many widths of its centre.
+_SENTINELS = 3
+_REACH = 8
 _LEARNING_RATE = 0.01
 # Past the planned steps, training goes on at this share of the first rate.
 _LAST_RATE = 0.003
@@ -43,7 +46,7 @@ class Squashed:
         sample = np.vstack([points[:: -(-len(points) // _SAMPLE)], low, high])
         values = [np.unique(column) for column in sample.T]
         centre = np.array([np.median(column) for column in values])
-        width = np.array([2 * np.median(abs(column - middle)) for column, middle in zip(values, centre, strict=True)])
+        width = np.array([_width(abs(column - middle)) for column, middle in zip(values, centre, strict=True)])
         return cls(low, high, centre, np.where(width > 0, width, 1))
 
     @np.errstate(over="ignore")
@@ -51,6 +54,12 @@ class Squashed:
         xp = namespace(self, points)
         scaled = (xp.clip(points, self.low[None], self.high[None]) - self.centre[None]) / self.width[None]
         return (_STRETCH * xp.clip(xp.arcsinh(scaled), -_FARTHEST, _FARTHEST)).astype(np.float32)
+
+
+def _width(deviations: Float[np.ndarray, " k"]) -> float:
+    """Where most values crowd together, as under a good controller, the others must not all end at the edge."""
+    ordinary = np.sort(deviations)[: -max(len(deviations) // 50, _SENTINELS)]
+    return max(2 * float(np.median(deviations)), ordinary.max(initial=0) / _REACH)
 
 
 def is_far(points: Float[Array, "m d"]) -> Bool[Array, "m d"]:
