@@ -1,7 +1,6 @@
 """The exact core: losses, updates and the closure check of a finite class. `definitions` says the same plainly."""
 
 import dataclasses
-from typing import TypeAlias
 
 import jax
 import numpy as np
@@ -21,7 +20,7 @@ from jfqi._search.storage import as_class
 from jfqi._search.tuning import tune
 
 MAX_LOSS_ENTRIES = 2**30
-ClassLike: TypeAlias = ArrayLike | FunctionClass
+type ClassLike = ArrayLike | FunctionClass
 
 
 @entry_point

@@ -83,7 +83,7 @@ def test_pairs_that_happened_not_to_end_do_not_bias_the_estimate(textbook, pay, 
     columns = [state, action, reward[state, action], following, done]
     if sink:
         columns[3:] = np.where(done, 2500, following), np.zeros_like(done)
-        columns = map(np.append, columns, [[cell] * 50 for cell in (2500, 0, 0, 2500, False)])
+        columns = map(np.append, columns, [[cell] * 50 for cell in (2500, 0, 0, 2500, False)], strict=True)
     found = learn_table(Dataset(*columns), 1.0, textbook=textbook)
     truth = 10 * reward[np.arange(2500), found.action[:2500]].mean()
     assert found.estimate.lower < truth < found.estimate.upper

@@ -309,7 +309,7 @@ def test_no_cut_and_no_changed_byte_gives_another_policy(tmp_path):
         except InputError:
             continue
         assert (policy.labels, policy.estimate) == (sound.labels, sound.estimate)
-        assert all(map(np.array_equal, jax.tree.leaves(policy), jax.tree.leaves(sound)))
+        assert all(map(np.array_equal, jax.tree.leaves(policy), jax.tree.leaves(sound), strict=True))
 
 
 def edited(path, arrays=None, **entries):

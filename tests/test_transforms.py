@@ -34,7 +34,7 @@ def test_vmap_of_jit_over_logs_classes_and_gamma(each_route):
     classes, gammas = np.stack([F, 2 * F, F[::-1]]), np.float32([0, 0.5, 1])
     update = jax.jit(lambda F, data, gamma: jfqi.empirical_update(F, F, data, gamma))
     index = jax.vmap(update)(classes, stack(LOGS), gammas).index
-    np.testing.assert_array_equal(index, list(map(expected_map, classes, LOGS, gammas)))
+    np.testing.assert_array_equal(index, list(map(expected_map, classes, LOGS, gammas, strict=True)))
 
 
 def test_vmap_over_models(each_route):
@@ -53,7 +53,7 @@ def test_a_whole_experiment_under_vmap():
 
     gammas = np.float32([0.25, 0.5, 0.75])
     batched = jax.vmap(jax.jit(experiment))(KEYS, gammas)
-    for got, want in zip(batched, stack(list(map(experiment, KEYS, gammas))), strict=True):
+    for got, want in zip(batched, stack(list(map(experiment, KEYS, gammas, strict=True))), strict=True):
         np.testing.assert_allclose(got, want, rtol=1e-5, atol=1e-6)
 
 
@@ -65,7 +65,9 @@ def test_models_built_and_solved_under_vmap():
         return jfqi.solve(jfqi.MDP.from_arrays(P, R, gamma=gamma, terminal=np.arange(4) == 3)).v
 
     gammas = np.float32([0.5, 0.9, 1])
-    np.testing.assert_allclose(jax.jit(jax.vmap(value))(P, R, gammas), list(map(value, P, R, gammas)), rtol=1e-6)
+    np.testing.assert_allclose(
+        jax.jit(jax.vmap(value))(P, R, gammas), list(map(value, P, R, gammas, strict=True)), rtol=1e-6
+    )
 
 
 def test_scan_follows_the_path_of_fqi():

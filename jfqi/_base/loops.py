@@ -1,7 +1,7 @@
 """Blocks and branches that keep memory bounded and compilation rare."""
 
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -11,8 +11,6 @@ from jax.experimental.layout import Layout, with_layout_constraint
 
 from jfqi._base.precision import as_array, in_float64, is_concrete, namespace
 from jfqi._base.types import Array, ArrayLike, Flag, Scalar
-
-_T = TypeVar("_T")
 
 
 def bucket(size: int) -> int:
@@ -35,7 +33,7 @@ def pad_rows(array: Array, size: int, fill: float | None = None) -> Array:
     return xp.concatenate([array, xp.broadcast_to(last, (size - len(array), *array.shape[1:]))])
 
 
-def in_padded_blocks(function: Callable[[Array], _T], block: int, rows: Array) -> _T:
+def in_padded_blocks[T](function: Callable[[Array], T], block: int, rows: Array) -> T:
     """Applies a row-wise compiled `function` from the host. Blocks have one size, so it compiles once."""
     starts = range(0, len(rows), block)
     parts = [jax.device_get(function(pad_rows(rows[start : start + block], block))) for start in starts]
@@ -51,16 +49,16 @@ def distinct_rows(rows: Array) -> tuple[np.ndarray, np.ndarray]:
     return first[order], np.argsort(order)[place]
 
 
-def map_blocks(function: Callable[..., _T], block: int, *arrays: Array) -> _T:
+def map_blocks[T](function: Callable[..., T], block: int, *arrays: Array) -> T:
     """Applies a row-wise `function` to `block` rows at a time. The last block overlaps: nothing is padded."""
     rows = len(arrays[0])
     if rows <= block:
         return function(*arrays)
 
-    def on_block(start: Scalar) -> _T:
+    def on_block(start: Scalar) -> T:
         return function(*(window(array, start, block) for array in arrays))
 
-    def fill(step: Array, results: _T) -> _T:
+    def fill(step: Array, results: T) -> T:
         start = jnp.minimum(step * block, rows - block)
         return jax.tree.map(lambda whole, part: overwrite(whole, part, start), results, on_block(start))
 
@@ -71,20 +69,20 @@ def map_blocks(function: Callable[..., _T], block: int, *arrays: Array) -> _T:
     return lax.fori_loop(np.int32(0), np.int32(-(-rows // block)), fill, empty)
 
 
-def branch(condition: Flag, if_true: Callable[[], _T], if_false: Callable[[], _T]) -> _T:
+def branch[T](condition: Flag, if_true: Callable[[], T], if_false: Callable[[], T]) -> T:
     """`lax.cond`, but a concrete condition compiles only the side that it takes."""
     if is_concrete(condition):
         return if_true() if condition else if_false()
     return lax.cond(condition, if_true, if_false)
 
 
-def or_zeros(condition: Flag, function: Callable[[], _T]) -> _T:
+def or_zeros[T](condition: Flag, function: Callable[[], T]) -> T:
     """The function's result if the condition holds. Otherwise zeros, and it does not run."""
     function = jax.jit(function)
     return lax.cond(condition, function, lambda: jax.tree.map(jnp.zeros_like, jax.eval_shape(function)))
 
 
-def loop(unfinished: Callable[[_T], Flag], step: Callable[[_T], _T], state: _T) -> _T:
+def loop[T](unfinished: Callable[[T], Flag], step: Callable[[T], T], state: T) -> T:
     """`lax.while_loop`, but from a concrete state it runs in Python, and compiles only the steps it takes."""
     if not is_concrete(state):
         return lax.while_loop(unfinished, step, state)
@@ -109,7 +107,7 @@ def segment_max(values: Array, ids: Array, count: int) -> Array:
     return largest
 
 
-def spoil(valid: Flag, tree: _T) -> _T:
+def spoil[T](valid: Flag, tree: T) -> T:
     """`tree` where `valid` holds along the leading axes; elsewhere NaN, -1 or false, never a plausible answer."""
 
     def spoil_leaf(leaf: ArrayLike) -> Array:

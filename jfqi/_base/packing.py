@@ -1,7 +1,7 @@
 """Chooses the fastest `Operator` for a list of entries."""
 
 import enum
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import jax
 import numpy as np
@@ -11,7 +11,6 @@ from jfqi._base.loops import bucket, segment_sum
 from jfqi._base.operators import SLAB, Dense, Operator, Product, Sparse
 from jfqi._base.precision import is_concrete
 
-_T = TypeVar("_T")
 _ALWAYS_DENSE = 2**14
 NEVER_DENSE = 2**25
 # Looking for equal rows pays only on many long rows. A policy's rows are then made dense, so they must be short.
@@ -36,7 +35,7 @@ class Entries(NamedTuple):
     weight: Float[Array, " K"]
     shape: tuple[int, int]
 
-    def transpose(self) -> "Entries":
+    def transpose(self) -> Entries:
         return Entries(self.column, self.row, self.weight, (self.shape[1], self.shape[0]))
 
 
@@ -67,7 +66,7 @@ def pack_transpose(forward: Operator, entries: Entries, use: Use) -> Operator:
     return pack(entries.transpose(), use)
 
 
-def resident(tree: _T) -> _T:
+def resident[T](tree: T) -> T:
     """Concrete arrays, copied to the device now, even inside a caller's `jit`."""
     with jax.ensure_compile_time_eval():
         return jax.device_put(tree)

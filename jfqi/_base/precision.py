@@ -11,7 +11,7 @@ import functools
 import weakref
 from collections.abc import Callable
 from types import ModuleType
-from typing import Any, ParamSpec, TypeVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -22,8 +22,6 @@ from jax.typing import DTypeLike
 from jfqi._base.errors import InputError
 from jfqi._base.types import EPS, Array, ArrayLike
 
-_Args = ParamSpec("_Args")
-_Result = TypeVar("_Result")
 _CALLER_HAS_X64 = contextvars.ContextVar("caller_has_x64", default=True)
 _NOTES: dict[int, object] = {}
 
@@ -65,11 +63,11 @@ def note_on(tracer: object) -> Any:
     return _NOTES.get(id(tracer))
 
 
-def in_float64(function: Callable[_Args, _Result]) -> Callable[_Args, _Result]:
+def in_float64[**Args, Result](function: Callable[Args, Result]) -> Callable[Args, Result]:
     """Runs `function` with x64 on. For constructors, whose results come back to jfqi unrounded."""
 
     @functools.wraps(function)
-    def scoped(*args: Any, **kwargs: Any) -> _Result:
+    def scoped(*args: Any, **kwargs: Any) -> Result:
         if jax.enable_x64.value:
             return function(*args, **kwargs)
         admitted: dict[int, object] = {}
@@ -85,7 +83,7 @@ def in_float64(function: Callable[_Args, _Result]) -> Callable[_Args, _Result]:
     return scoped
 
 
-def entry_point(function: Callable[_Args, _Result]) -> Callable[_Args, _Result]:
+def entry_point[**Args, Result](function: Callable[Args, Result]) -> Callable[Args, Result]:
     """Runs a public `function` in float64, and returns arrays that are safe in the caller's precision.
 
     Concrete results become NumPy arrays; traced ones take the caller's default widths.
@@ -93,7 +91,7 @@ def entry_point(function: Callable[_Args, _Result]) -> Callable[_Args, _Result]:
     scoped = in_float64(function)
 
     @functools.wraps(function)
-    def entry(*args: _Args.args, **kwargs: _Args.kwargs) -> _Result:
+    def entry(*args: Args.args, **kwargs: Args.kwargs) -> Result:
         if jax.default_backend().lower() in ("tpu", "metal", "mps"):
             raise InputError(
                 f"jfqi computes in float64, which JAX's {jax.default_backend()} backend lacks. "
@@ -104,7 +102,7 @@ def entry_point(function: Callable[_Args, _Result]) -> Callable[_Args, _Result]:
     return entry
 
 
-def in_callers_precision(tree: _Result) -> _Result:
+def in_callers_precision[Result](tree: Result) -> Result:
     export = functools.partial(_export, narrow=not jax.enable_x64.value)
     with jax.enable_x64(True):
         return jax.tree.map(export, tree)

@@ -2,12 +2,11 @@
 
 import dataclasses
 from collections.abc import Iterable
-from typing import Any, TypeVar, dataclass_transform
+from typing import Any, dataclass_transform
 
 import jax
 import numpy as np
 
-_T = TypeVar("_T")
 _MOST_SHOWN = 4
 
 
@@ -17,21 +16,21 @@ def static(**options: Any) -> Any:
 
 
 @dataclass_transform(frozen_default=True, field_specifiers=(static, dataclasses.field))
-def record(cls: type[_T]) -> type[_T]:
+def record[T](cls: type[T]) -> type[T]:
     """JAX rebuilds pytrees around placeholders and batches, so rebuilding skips `__post_init__`."""
     made: Any = dataclasses.dataclass(frozen=True, eq=False, repr=False)(cls)
     fields = dataclasses.fields(made)
     fixed = [field.name for field in fields if field.metadata.get("static")]
     leaves = [field.name for field in fields if field.name not in fixed]
 
-    def flatten(self: _T) -> tuple[list[object], tuple[object, ...]]:
+    def flatten(self: T) -> tuple[list[object], tuple[object, ...]]:
         return [getattr(self, name) for name in leaves], tuple(getattr(self, name) for name in fixed)
 
-    def flatten_with_keys(self: _T) -> tuple[list[Any], tuple[object, ...]]:
+    def flatten_with_keys(self: T) -> tuple[list[Any], tuple[object, ...]]:
         children, structure = flatten(self)
         return list(zip(map(jax.tree_util.GetAttrKey, leaves), children, strict=True)), structure
 
-    def unflatten(structure: Any, children: Iterable[object]) -> _T:
+    def unflatten(structure: Any, children: Iterable[object]) -> T:
         self = object.__new__(cls)
         vars(self).update(zip(fixed + leaves, (*structure, *children), strict=True))
         return self

@@ -15,7 +15,7 @@ import numpy as np
 
 from jfqi._base.errors import InputError
 
-Writers = dict[str | Path, Callable[[Path], object]]
+type Writers = dict[str | Path, Callable[[Path], object]]
 
 # While this is held, an interrupt of a command raises KeyboardInterrupt, and the process ends only after its release.
 unwinding = threading.Lock()

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from operator import attrgetter
-from typing import TypeAlias
 
 import jax
 import numpy as np
@@ -19,7 +18,7 @@ from jfqi._planning.planning import Evaluation, evaluate
 from jfqi._search.function_class import Stack, Update
 from jfqi._search.storage import as_class
 
-Source: TypeAlias = Dataset | Counts | MDP | Update | ArrayLike
+type Source = Dataset | Counts | MDP | Update | ArrayLike
 
 
 @record

@@ -85,7 +85,7 @@ def _beside(sheet: Sheet, added: Columns) -> Columns:
     return table | added
 
 
-def _cells(column: "pl.Series") -> list[object]:
+def _cells(column: pl.Series) -> list[object]:
     """A column as CSV and JSON can hold it."""
     if column.dtype.is_integer() or column.dtype in (pl.Float64, pl.String, pl.Boolean):
         return column.to_list()

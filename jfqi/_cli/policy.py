@@ -16,7 +16,7 @@ from jfqi._io.files import FORMATS
 from jfqi._learn.fitted import FeaturePolicy
 from jfqi._model.labels import Labels
 
-Columns = dict[str, Sequence[Any]]
+type Columns = dict[str, Sequence[Any]]
 
 _SHOWN_ROWS = 20
 # A spreadsheet computes a cell that opens with one of these. A signed number, or signs alone, it just shows.

@@ -6,7 +6,7 @@ from typing import Any
 
 from jfqi._learn.verdict import Estimate
 
-Facts = list[tuple[str, str]]
+type Facts = list[tuple[str, str]]
 
 ASSUMPTIONS = (
     "no log can check that the state holds all that drove the logged actions and their outcomes, "

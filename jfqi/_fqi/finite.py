@@ -28,7 +28,7 @@ _LONGEST_CYCLE = 1024
 class Argmin(Learner):
     F: FunctionClass
 
-    def bind(self, data: Dataset | Counts, gamma: ArrayLike, policy: Policy | None = None) -> "ClassFitter":
+    def bind(self, data: Dataset | Counts, gamma: ArrayLike, policy: Policy | None = None) -> ClassFitter:
         tallied = tally(data, self.F.table_shape, gamma, self.F.valid) if policy is None else None
         if tallied is None:
             counts = count(data, self.F.table_shape)
@@ -74,7 +74,7 @@ class ClassFitter(Fitter[Member]):
     def finish(self, iterate: Member) -> QFunction:
         return QFunction.of_table(iterate.q, self.bellman.allowed, self.labels)
 
-    def for_loop(self) -> "ClassFitter":
+    def for_loop(self) -> ClassFitter:
         return dataclasses.replace(self, labels=Labels())
 
     def explain_failure(self) -> None:

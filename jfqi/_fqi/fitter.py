@@ -1,7 +1,7 @@
 """What plugs into the FQI loop."""
 
 from abc import ABC, abstractmethod
-from typing import TYPE_CHECKING, Generic, TypeVar
+from typing import TYPE_CHECKING
 
 import jax
 import jax.numpy as jnp
@@ -17,8 +17,6 @@ from jfqi._model.policy import Policy
 
 if TYPE_CHECKING:
     from jfqi._fqi.loop import Run
-
-Iterate = TypeVar("Iterate")
 
 
 @record
@@ -41,7 +39,7 @@ class Rules:
     is_indexed: bool = static(default=False)
 
 
-class Fitter(ABC, Generic[Iterate]):
+class Fitter[Iterate](ABC):
     """A class or a regressor, bound to one log and one γ. It is a pytree, as is an iterate, and runs with x64 on."""
 
     @property
@@ -57,7 +55,7 @@ class Fitter(ABC, Generic[Iterate]):
         """f_k from f_{k−1} alone."""
 
     @abstractmethod
-    def watch(self, iterate: Iterate) -> Float[Array, "..."]:
+    def watch(self, iterate: Iterate) -> Float[Array, ...]:
         """The values whose largest change is the residual. They are finite unless the run has failed."""
 
     @abstractmethod
@@ -77,7 +75,7 @@ class Fitter(ABC, Generic[Iterate]):
         """An int64 that equal iterates share, and others do not."""
         return fingerprint(self.watch(iterate))
 
-    def for_loop(self) -> "Fitter[Iterate]":
+    def for_loop(self) -> Fitter[Iterate]:
         """A copy without the parts that only `start` and `finish` need, so that more runs share a compilation."""
         return self
 

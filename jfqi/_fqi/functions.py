@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Protocol, TypeAlias, runtime_checkable
+from typing import Protocol, runtime_checkable
 
 import jax
 import numpy as np
@@ -16,7 +16,7 @@ from jfqi._model.bellman import as_reported, mask_barred
 from jfqi._model.cells import features_of_table
 from jfqi._model.labels import Frame, Labels, labels_of
 
-States: TypeAlias = ArrayLike | Frame | Mapping[str, ArrayLike]
+type States = ArrayLike | Frame | Mapping[str, ArrayLike]
 
 
 @record
@@ -44,7 +44,7 @@ class QFunction:
     labels: Labels | None = static(default=None, repr=False)
 
     @classmethod
-    def of_table(cls, table: QTable, allowed: PairMask, labels: Labels) -> "QFunction":
+    def of_table(cls, table: QTable, allowed: PairMask, labels: Labels) -> QFunction:
         return cls(Lookup(as_reported(table, allowed)), labels)
 
     @property
@@ -89,7 +89,7 @@ class HasQFunction(Protocol):
     def usable_function(self) -> QFunction: ...
 
 
-QLike: TypeAlias = HasQFunction | Callable[[Array], ArrayLike] | ArrayLike
+type QLike = HasQFunction | Callable[[Array], ArrayLike] | ArrayLike
 
 
 def as_q_function(name: str, given: QLike) -> QFunction:

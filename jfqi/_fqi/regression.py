@@ -3,7 +3,7 @@
 import dataclasses
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from typing import ClassVar, Generic, NamedTuple, Self, TypeAlias, TypeVar
+from typing import ClassVar, NamedTuple, Self
 
 import chex
 import numpy as np
@@ -29,11 +29,10 @@ MAX_GAIN_COST = 2**42
 _CHEAP = 2**28
 _LONGEST_CYCLE = 64
 
-Weights = TypeVar("Weights")
-Function: TypeAlias = Callable[[Array], Array]
+type Function = Callable[[Array], Array]
 
 
-class Solver(ABC, Generic[Weights]):
+class Solver[Weights](ABC):
     """A regression that is set up on the states and actions of one log. Only its targets change.
 
     Attributes:
@@ -57,11 +56,11 @@ class Solver(ABC, Generic[Weights]):
     def function(self, model: Weights) -> Function:
         """The model as a function from m states, or from what the fitter's encoder makes of them, to `[m, A]`."""
 
-    def for_loop(self, backup: "RowBackup") -> Self:
+    def for_loop(self, backup: RowBackup) -> Self:
         """The copy whose `fit` is compiled: without what only the other methods need."""
         return self
 
-    def gain(self, backup: "RowBackup") -> float:
+    def gain(self, backup: RowBackup) -> float:
         """A bound on how much a fit can magnify a change of the targets, in sup norm."""
         return np.inf
 
@@ -131,14 +130,14 @@ class RowBackup:
     def pad(self, rows: Array, fill: float = 0) -> Array:
         return pad_rows(rows, self.padded_size, fill)
 
-    def for_loop(self) -> "RowBackup":
+    def for_loop(self) -> RowBackup:
         """With padding, whose targets and values are 0, and without what `targets` does not read."""
         shares = None if self.shares is None else self.pad(self.shares)
         unused = np.zeros(0)
         reward, done, playable = map(self.pad, (self.reward, self.done, self.playable))
         return RowBackup(reward, done, playable, shares, unused, unused, Labels())
 
-    def take(self, rows: Array) -> "RowBackup":
+    def take(self, rows: Array) -> RowBackup:
         """Some rows, without what `targets` does not read."""
         shares = None if self.shares is None else self.shares.take(rows, 0)
         unused = np.zeros(0)
@@ -242,7 +241,7 @@ class RegressionFitter(Fitter[_Iterate]):
         checks.require_at_most("The check's number of operations", self.solver.gain_cost(), MAX_GAIN_COST, mend)
         return float(self.factor if self.solver.gain_cost() <= _CHEAP else self.gamma * self.solver.gain(self.backup))
 
-    def for_loop(self) -> "RegressionFitter":
+    def for_loop(self) -> RegressionFitter:
         if not self.is_traceable:
             return self
         solver = self.solver.for_loop(self.backup)

@@ -27,7 +27,7 @@ from jfqi._io.lazy import pl
 from jfqi._io.names import ColumnNames, given_names, known_names, plain
 from jfqi._io.sheet import Sheet, sheet_of_arrays
 
-FilePath = str | os.PathLike[str]
+type FilePath = str | os.PathLike[str]
 
 _SUFFIXES = {
     "CSV": ".csv .tsv .tab .txt .dat",
@@ -92,7 +92,7 @@ def read_sheet(
     return dataclasses.replace(sheet, decimal=decimal)
 
 
-def _read_frame(path: Path, kind: str) -> "pl.DataFrame":
+def _read_frame(path: Path, kind: str) -> pl.DataFrame:
     if path.is_dir():
         return pl.read_parquet(_parquet_parts(path), glob=False, hive_partitioning=True)
     # Given an open file, Polars expands no pattern and fetches nothing.
@@ -190,7 +190,7 @@ def _read_delimited(source: str, data: bytes, known: frozenset[str], may_be_sing
     try:
         frame = pl.read_csv(data, separator=separator, skip_lines=skipped, infer_schema=False)
         frame.columns = names
-    except (pl.exceptions.ComputeError, pl.exceptions.ShapeError, pl.exceptions.SchemaError):
+    except pl.exceptions.ComputeError, pl.exceptions.ShapeError, pl.exceptions.SchemaError:
         raise InputError(f"{source}: {_malformed(data, skipped, separator, len(names))}.") from None
     lines = np.arange(frame.height, dtype=np.int32) + skipped + 2
     if b'"' in data:

@@ -16,8 +16,8 @@ from jfqi._io.sheet import RowMask, RowNumbers, Sheet
 from jfqi._model.encoding import Encoding
 from jfqi._model.labels import Names
 
-MoveMask = Bool[np.ndarray, " moves"]
-MoveIds = Int[np.ndarray, " moves"]
+type MoveMask = Bool[np.ndarray, " moves"]
+type MoveIds = Int[np.ndarray, " moves"]
 
 # How many rows below a state its action and its reward lie.
 ALIGNMENTS = {"same-row": (0, 0), "next-row": (1, 1), "reward-next-row": (0, 1)}

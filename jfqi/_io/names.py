@@ -10,7 +10,7 @@ from jfqi._base import InputError
 from jfqi._base.errors import option, quoted
 
 # A mapping, which only `done` takes, also gives the values that count in each column.
-ColumnNames = str | Sequence[str] | Mapping[str, Any] | None
+type ColumnNames = str | Sequence[str] | Mapping[str, Any] | None
 
 _STATE = "state states s obs observation observations currentstate st"
 _FROM = "idstatefrom statefrom fromstate"

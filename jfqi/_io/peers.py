@@ -54,7 +54,7 @@ def _without_pandas(column: Any) -> Any:
     return column.astype(object).where(column.notna(), None).tolist()
 
 
-def _as_series(name: str, column: Any) -> "pl.Series":
+def _as_series(name: str, column: Any) -> pl.Series:
     if isinstance(column, pl.Series) and column.dtype == pl.Enum:
         return column.alias(name)
     cells = _as_column(column)

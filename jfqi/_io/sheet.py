@@ -14,9 +14,9 @@ from jfqi._io.lazy import pl
 from jfqi._io.names import USUAL, ColumnNames, Parts, known_names, listed, plain
 from jfqi._model.spelling import FLAGS, MISSING
 
-RowMask = Bool[np.ndarray, " rows"]
-RowIds = Int[np.ndarray, " rows"]
-RowNumbers = Float[np.ndarray, " rows"]
+type RowMask = Bool[np.ndarray, " rows"]
+type RowIds = Int[np.ndarray, " rows"]
+type RowNumbers = Float[np.ndarray, " rows"]
 
 
 @dataclasses.dataclass(frozen=True)

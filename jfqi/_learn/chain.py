@@ -37,7 +37,7 @@ class Chain:
         self.known = np.append(model.state_rows > 0, False)
 
     @functools.cached_property
-    def _mixed(self) -> csr_array:
+    def _mixed(self) -> "csr_array":
         """Each state's moves, `[S + 1, S + 1]`, whose last column holds the endings. An entry may come in parts."""
         from scipy.sparse import csr_array
 
@@ -56,7 +56,7 @@ class Chain:
     def _ending(self) -> Float[np.ndarray, " S+1"]:
         return self._mixed @ (np.arange(len(self.known)) == len(self.known) - 1)
 
-    def _linked(self, gamma: float) -> csr_array:
+    def _linked(self, gamma: float) -> "csr_array":
         moves = self._mixed.copy()
         moves.data *= gamma * (moves.indices < len(self.known) - 1)
         return moves + _links(self.model)
@@ -79,7 +79,7 @@ class Chain:
         return self.traps >= 0 if self.model.gamma == 1 else np.zeros(len(self.known), bool)
 
     @functools.cached_property
-    def _discounted(self) -> csr_array:
+    def _discounted(self) -> "csr_array":
         moves = self._linked(self.model.gamma)
         if self.stopped.any():
             moves.data[self.stopped[rows_of(moves)]] = 0
@@ -135,7 +135,7 @@ def iterated(
         return x if np.linalg.norm(system @ x - side) <= 100 * tolerance * np.linalg.norm(side) else None
 
 
-def _links(model: Counted) -> csr_array:
+def _links(model: Counted) -> "csr_array":
     """The moves to and from the hub, which take no time."""
     from scipy.sparse import csr_array
 

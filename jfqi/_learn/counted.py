@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from typing import TYPE_CHECKING, Self, TypeAlias
+from typing import TYPE_CHECKING, Self
 
 import numpy as np
 
@@ -17,9 +17,9 @@ from jfqi._model.mdp import require_table_fits
 if TYPE_CHECKING:
     from scipy.sparse import csr_array
 
-ByPair: TypeAlias = Float[np.ndarray, " P"]
-ByState: TypeAlias = Float[np.ndarray, " S"]
-Actions: TypeAlias = Int[np.ndarray, " S"]
+type ByPair = Float[np.ndarray, " P"]
+type ByState = Float[np.ndarray, " S"]
+type Actions = Int[np.ndarray, " S"]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -123,7 +123,7 @@ class Cells:
         table[self.state, self.action] = values
         return table
 
-    def matrix(self, entries: Float[np.ndarray, " K"]) -> csr_array:
+    def matrix(self, entries: Float[np.ndarray, " K"]) -> "csr_array":
         """As `[P, S + 1]`."""
         from scipy.sparse import csr_array
 
@@ -173,7 +173,7 @@ class Counted:
     rows: ByPair
     mass: ByPair
     number: ByPair
-    moves: csr_array
+    moves: "csr_array"
     cell_reward: Float[np.ndarray, " K"]
     reward: ByPair
     reward_variance: ByPair
@@ -232,7 +232,7 @@ class Counted:
         return np.rint(2 * np.log2(np.maximum(self.rows, 1))).astype(np.intp)
 
     @functools.cached_property
-    def _reward_moves(self) -> csr_array:
+    def _reward_moves(self) -> "csr_array":
         return self.cells.matrix(self.moves.data * (self.cell_reward - self.reward[self.cells.pair]))
 
     def backup(self, values: ByState) -> ByPair:

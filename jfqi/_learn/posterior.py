@@ -53,7 +53,7 @@ class Prior(NamedTuple):
         """But for the level."""
         return targets.size * (self.slope * model.behaviour + self.effects[model.cells.action])
 
-    def refitted(self, model: Counted, targets: Targets) -> "Prior":
+    def refitted(self, model: Counted, targets: Targets) -> Prior:
         """One sweep toward the parameters under which the targets' means are likeliest."""
         cells = model.cells
         size = targets.size

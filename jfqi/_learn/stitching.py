@@ -69,7 +69,7 @@ class Rows:
     def of(cls, distinct: Distinct, reward: Array, discount: Array) -> Self:
         return cls(distinct.state, distinct.next_state, reward, discount, np.ones(len(reward)))
 
-    def following(self, chosen: Bool[Array, " n"], weight: Float[Array, " n"]) -> "Rows":
+    def following(self, chosen: Bool[Array, " n"], weight: Float[Array, " n"]) -> Rows:
         columns = (self.state, self.next_state, self.reward, self.discount, weight)
         return Rows(*(column[chosen] for column in columns))
 

@@ -94,7 +94,7 @@ class Valuation(NamedTuple):
     endless: bool = False
 
     @classmethod
-    def of_returns(cls, returns: Float[np.ndarray, " U"], later: Float[np.ndarray, " U"], endless: bool) -> "Valuation":
+    def of_returns(cls, returns: Float[np.ndarray, " U"], later: Float[np.ndarray, " U"], endless: bool) -> Valuation:
         """The mean of the episodes' returns. `later` is each one's influence on the values that follow cuts."""
         influence = (returns - returns.mean()) / len(returns) + later
         rare = float(np.ptp(returns)) / len(returns)

@@ -32,7 +32,7 @@ class Bellman:
     shares: QTable | None = None
 
     @classmethod
-    def of(cls, mdp: MDP, use: Use = Use.VECTORS, shares: QTable | None = None, valid: Flag = np.True_) -> "Bellman":
+    def of(cls, mdp: MDP, use: Use = Use.VECTORS, shares: QTable | None = None, valid: Flag = np.True_) -> Bellman:
         require_mdp(mdp)
         gamma = checks.as_gamma(mdp.gamma, valid if shares is None else valid & (shares >= 0).all())
         return cls(mdp.outcomes.transitions(use), mdp.mean_reward.astype(np.float64), mdp.allowed, gamma, shares)
@@ -100,7 +100,7 @@ def greedy(q: QTables, allowed: PairMask) -> Int[Array, "... S"]:
     return argmax(mask_barred(widen(q), allowed))
 
 
-def all_finite(q: QTables, allowed: PairMask) -> Bool[Array, "..."]:
+def all_finite(q: QTables, allowed: PairMask) -> Bool[Array, ...]:
     """Whether each table is finite on the allowed pairs. XLA's max can drop NaN, so it cannot tell."""
     return namespace(q, allowed).isfinite(mask_barred(q, allowed, 0)).all((-2, -1))
 

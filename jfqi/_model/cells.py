@@ -13,8 +13,8 @@ from jfqi._model.encoding import NO_BLANKS, Column, Encoding, Readings
 from jfqi._model.labels import Frame
 from jfqi._model.spelling import FLAGS, NUMBER, PRINTED_ENTRY, is_missing
 
-Table = Frame | Mapping[Any, Any]
-Features = Float[Array, "m d"]
+type Table = Frame | Mapping[Any, Any]
+type Features = Float[Array, "m d"]
 
 
 def features_of_table(encoding: Encoding, table: Table, exact: bool = False) -> Features:
@@ -68,7 +68,7 @@ def _column(table: Table, keys: Mapping[str, Any], name: str) -> Any:
     cells = _column(table, keys, outer)
     try:
         return [_entry(cell, int(inner) if mark == "[" else inner) for cell in cells]
-    except (LookupError, TypeError, ValueError):
+    except LookupError, TypeError, ValueError:
         raise InputError(f"The states need {name!r}, but a cell of column {outer!r} has no such entry.") from None
 
 

@@ -40,7 +40,7 @@ class Counts:
     labels: Labels = static(default=Labels(), kw_only=True, repr=False)
 
     @classmethod
-    def unlimited(cls, mdp: MDP, rho: ArrayLike | None = None) -> "Counts":
+    def unlimited(cls, mdp: MDP, rho: ArrayLike | None = None) -> Counts:
         """A model, as unlimited data whose pairs have the law ρ; by default uniform over the allowed ones."""
         require_mdp(mdp)
         if rho is None:
@@ -70,7 +70,7 @@ class Counts:
             self.outcomes, mean_reward, self.allowed, self.visits.sum(1) / self.visits.sum(), gamma, labels=self.labels
         )
 
-    def in_ids_of(self, labels: Labels, shape: tuple[int, int], owner: str) -> "Counts":
+    def in_ids_of(self, labels: Labels, shape: tuple[int, int], owner: str) -> Counts:
         """As `Dataset.in_ids_of`."""
         if labels == self.labels:
             return self

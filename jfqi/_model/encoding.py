@@ -18,7 +18,7 @@ from jfqi._base.precision import namespace
 from jfqi._model.spelling import NUMBER, Spellings, is_missing
 
 Kind = Literal["number", "flag", "category"]
-Readings = Float[Array, " m"]
+type Readings = Float[Array, " m"]
 
 BLANK = ""
 UNSEEN = -1
@@ -94,7 +94,7 @@ class Column:
         cells = readings > 0 if self.kind == "flag" else readings
         return np.where(is_blank, None, cells.astype(object)).tolist()  # type: ignore[call-overload]
 
-    def readings_for(self, other: "Column", readings: Readings, owner: str) -> Readings:
+    def readings_for(self, other: Column, readings: Readings, owner: str) -> Readings:
         """The same cells, as another log's column of this name reads them."""
         where = f"{owner} cannot read column {self.name!r}"
         if bool(self.categories) != bool(other.categories):
@@ -165,7 +165,7 @@ class Encoding:
         pairs = zip(self.columns, self.readings(features), strict=True)
         return {column.name: column.cells(readings) for column, readings in pairs}
 
-    def features_for(self, other: "Encoding", features: Float[Array, "m d"], owner: str) -> Float[Array, "m _"]:
+    def features_for(self, other: Encoding, features: Float[Array, "m d"], owner: str) -> Float[Array, "m _"]:
         """The same states, as `owner` has them under its `other` encoding."""
         if missing := [name for name in other.names if name not in self.names]:
             raise InputError(f"{owner} needs the features {quoted(missing)}, but there are {quoted(self.names)}.")

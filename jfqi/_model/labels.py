@@ -59,14 +59,14 @@ class Names:
             return np.array([self._ids.get(key, -1) for key in keys], np.int32)
         return np.array([int(key) if re.fullmatch("[0-9]{1,9}", key) else -1 for key in keys], np.int32)
 
-    def union(self, other: "Names") -> "Names":
+    def union(self, other: Names) -> Names:
         """These labels, and after them those that only `other` has."""
         if self.labels == other.labels:
             return self
         added = tuple(label for label, index in zip(other, self.find(other), strict=True) if index < 0)
         return Names(self.labels + added) if added else self
 
-    def ids_in(self, other: "Names", count: int) -> Int[np.ndarray, " count"]:
+    def ids_in(self, other: Names, count: int) -> Int[np.ndarray, " count"]:
         """For each of the first `count` ids here, the id in `other` of the same thing; -1 if it has none."""
         by_position = (self.given and not other) or (other.given and not self)
         if by_position or self.labels == other.labels:
@@ -109,7 +109,7 @@ class Labels:
     def pair(self, state: Any, action: Any) -> str:
         return f"state {self.states[state]}, action {self.actions[action]}"
 
-    def states_in(self, other: "Labels", states: Array, owner: str, needed: Flag = np.True_) -> Array:
+    def states_in(self, other: Labels, states: Array, owner: str, needed: Flag = np.True_) -> Array:
         """Ids `[m]` or features `[m, d]` as `other` has them. A state that it lacks is -1, or refused if `needed`."""
         if states.ndim == 2:
             # A user's function may change the array that it is given.
@@ -124,7 +124,7 @@ class Labels:
         )
         return ids
 
-    def _features_for(self, other: "Labels", features: Array, owner: str) -> Array:
+    def _features_for(self, other: Labels, features: Array, owner: str) -> Array:
         if not (self.features and other.features) or self.state_columns == other.state_columns:
             return features
         # Features that were copied out of a log keep their names, but not its encoding.

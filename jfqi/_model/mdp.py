@@ -90,7 +90,7 @@ class MDP:
         terminal: ArrayLike | None = None,
         allowed: ArrayLike | None = None,
         layout: str | None = None,
-    ) -> "MDP":
+    ) -> MDP:
         """Builds a model from arrays. Works under `jit` and `vmap`.
 
         Args:
@@ -141,7 +141,7 @@ class MDP:
         gamma: ArrayLike,
         start: ArrayLike | None = None,
         shape: tuple[int, int] | None = None,
-    ) -> "MDP":
+    ) -> MDP:
         """Builds a sparse model from one entry per outcome, each argument being `[K]`.
 
         Repeated entries add up; entries that differ only in reward make the reward random. A pair with
@@ -183,7 +183,7 @@ class MDP:
         return _assemble(Outcomes(pair, target, chance, pay, ends, (S, A)), allowed, gamma, start, valid)
 
     @classmethod
-    def from_gymnasium(cls, env: Any, *, gamma: ArrayLike) -> "MDP":
+    def from_gymnasium(cls, env: Any, *, gamma: ArrayLike) -> MDP:
         """Reads the table `env.unwrapped.P` of a toy-text environment, and its start law.
 
         An environment whose table may be untrue is refused: one under a wrapper that changes `step` or `reset`, and

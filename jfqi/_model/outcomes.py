@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from functools import cached_property
-from typing import Any, Self, TypeVar
+from typing import Any, Self
 
 import jax
 import numpy as np
@@ -13,8 +13,6 @@ from jfqi._base.operators import Operator
 from jfqi._base.packing import Entries, Use, pack, pack_shared_rows, pack_transpose
 from jfqi._base.precision import as_array, in_float64, is_concrete, namespace
 from jfqi._base.types import QTable
-
-_T = TypeVar("_T")
 
 
 @record
@@ -67,7 +65,7 @@ class Outcomes:
         """Pᵀ, which carries mass from pairs to next states."""
         return self.cached(("reverse", use), lambda: pack_transpose(self.transitions(use), self.entries(), use))
 
-    def cached(self, key: object, derive: Callable[[], _T]) -> _T:
+    def cached[T](self, key: object, derive: Callable[[], T]) -> T:
         """Derives something from concrete entries just once."""
         if not is_concrete(self):
             return derive()

@@ -3,7 +3,7 @@
 import inspect
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
-from typing import TypeAlias, TypeGuard
+from typing import TypeGuard
 
 import numpy as np
 
@@ -70,7 +70,7 @@ class Policy(ABC):
         return _checked_shares(chosen, action, needed, own, num_actions)
 
 
-PolicyLike: TypeAlias = Policy | Callable[[Array], ArrayLike] | Mapping[object, object] | ArrayLike
+type PolicyLike = Policy | Callable[[Array], ArrayLike] | Mapping[object, object] | ArrayLike
 
 
 def _checked_actions(chosen: Array, action: Array, needed: Array, own: Labels) -> Array:

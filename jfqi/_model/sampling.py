@@ -103,7 +103,7 @@ class _Moves(NamedTuple):
     following: Int[Array, " K"]
 
     @classmethod
-    def of(cls, mdp: MDP, shares: QTable) -> "_Moves":
+    def of(cls, mdp: MDP, shares: QTable) -> _Moves:
         outcomes = jax.tree.map(np.asarray, mdp.outcomes)
         chance = np.ravel(shares)[outcomes.pair] * outcomes.probability
         possible = np.flatnonzero(chance).astype(np.int32)

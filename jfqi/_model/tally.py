@@ -48,7 +48,7 @@ class Frequencies(Operator):
             total = slab.times(columns) + pad_rows(total, slab.shape[0], 0)
         return take(total, self.rank) / self.visits[:, None]
 
-    def scale_columns(self, factor: Array) -> "Frequencies":
+    def scale_columns(self, factor: Array) -> Frequencies:
         return dataclasses.replace(self, slabs=tuple(slab.scale_columns(factor) for slab in self.slabs))
 
     def mix_rows(self, choice: Array) -> Dense:

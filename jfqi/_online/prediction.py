@@ -142,7 +142,7 @@ def monte_carlo(
         ends = (None, None) if span is None else episodes.interval(run.reward, float(gamma), span, delta)
         return spoil(v[0] == v[0], (episodes.mean(run.reward + rest), *ends))
 
-    value, lower, upper = stack(list(map(summarise, split, runs, estimate.v)))
+    value, lower, upper = stack(list(map(summarise, split, runs, estimate.v, strict=True)))
     return unlist(data, dataclasses.replace(estimate, value=value, lower=lower, upper=upper), "v", "visits")
 
 

@@ -3,7 +3,7 @@
 import dataclasses
 from collections.abc import Callable, Sequence
 from functools import partial, reduce
-from typing import Any, Literal, Self, TypeAlias, TypeVar
+from typing import Any, Literal, Self
 
 import chex
 import jax
@@ -22,8 +22,7 @@ from jfqi._model.labels import Labels, Names
 
 MAX_HISTORY = 2**28
 
-History: TypeAlias = Literal["episodes"] | int | None
-_T = TypeVar("_T")
+type History = Literal["episodes"] | int | None
 
 
 @record
@@ -95,7 +94,7 @@ def stack(results: Sequence[Any]) -> Any:
     return jax.tree.map(lambda *leaves: namespace(leaves).stack(leaves), *results)
 
 
-def unlist(data: Dataset | Sequence[Dataset], results: _T, *tables: str) -> _T:
+def unlist[T](data: Dataset | Sequence[Dataset], results: T, *tables: str) -> T:
     """If `data` was one log, drops the axis of runs, and gives the named `tables` its labels."""
     if not isinstance(data, Dataset):
         return results

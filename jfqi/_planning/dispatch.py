@@ -5,7 +5,6 @@ import contextvars
 import dataclasses
 import functools
 from collections.abc import Callable, Iterator
-from typing import TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -23,7 +22,7 @@ from jfqi._model.outcomes import Outcomes
 from jfqi._planning.chains import DENSE_STATES
 from jfqi._planning.steps import Answer, Steps, Verdict, split
 
-Planner: TypeAlias = Callable[..., Answer]
+type Planner = Callable[..., Answer]
 _IS_ONE_OFF = contextvars.ContextVar("is_one_off", default=False)
 # Up to here the host solves even a dense model in less time than the other planner takes to compile.
 _HOST_STATES = 1024

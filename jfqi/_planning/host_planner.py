@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from typing import TYPE_CHECKING, TypeAlias
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -19,11 +19,11 @@ from jfqi._planning.steps import FAINT, TIE, Answer, Steps, Verdict, has_risen, 
 if TYPE_CHECKING:
     from scipy.sparse import csr_array
 
-States: TypeAlias = Bool[Array, " S"]
-Actions: TypeAlias = Int[Array, " S"]
+type States = Bool[Array, " S"]
+type Actions = Int[Array, " S"]
 
 
-def _mixed(moves: csr_array, weights: QTable) -> csr_array:
+def _mixed(moves: "csr_array", weights: QTable) -> "csr_array":
     """The sum of each state's rows, `[S, S]`, with these weights."""
     S, A = weights.shape
     pair = np.flatnonzero(weights)
@@ -34,7 +34,7 @@ def _mixed(moves: csr_array, weights: QTable) -> csr_array:
 class _Chain:
     """What a policy makes of a model. The states that can never end, `endless`, are solved as if they stopped."""
 
-    def __init__(self, steps: Steps, moves: csr_array, policy: Array) -> None:
+    def __init__(self, steps: Steps, moves: "csr_array", policy: Array) -> None:
         shares = policy if policy.ndim == 2 else policy[:, None] == np.arange(steps.reward.shape[1])
         self.policy = policy
         self.moves = _mixed(moves, steps.gamma * shares)
@@ -63,7 +63,7 @@ def _verdict(v: Values, stopped: States | bool, gaining: States | bool, stuck: S
 
 
 @np.errstate(all="ignore")
-def evaluation(steps: Steps, moves: csr_array, policy: Array) -> Answer:
+def evaluation(steps: Steps, moves: "csr_array", policy: Array) -> Answer:
     chain = _Chain(steps, moves, policy)
     reward = under(policy, steps.reward)
     pays = chain.endless & (np.abs(reward) > under(policy, steps.reward_error))
@@ -84,13 +84,13 @@ def evaluation(steps: Steps, moves: csr_array, policy: Array) -> Answer:
 
 
 @np.errstate(all="ignore")
-def linear(steps: Steps, moves: csr_array, shares: QTable, side: Values, transposed: np.ndarray) -> Answer:
+def linear(steps: Steps, moves: "csr_array", shares: QTable, side: Values, transposed: np.ndarray) -> Answer:
     chain = _Chain(steps, moves, shares)
     x = chain.solve(side, bool(transposed.any()))
     return Answer(x, _verdict(x, False, False, chain.endless & (x != 0)))
 
 
-def _idling(steps: Steps, moves: csr_array) -> PairMask:
+def _idling(steps: Steps, moves: "csr_array") -> PairMask:
     """The pairs on which a policy can go on for ever without pay. Each move is looked at once."""
     A = steps.reward.shape[1]
     free = steps.free
@@ -111,7 +111,7 @@ def _idling(steps: Steps, moves: csr_array) -> PairMask:
 
 
 def _head_for(
-    moves: csr_array, usable: PairMask, goal: States, merit: QTable | None = None, exits: QTable | float = 0.0
+    moves: "csr_array", usable: PairMask, goal: States, merit: QTable | None = None, exits: QTable | float = 0.0
 ) -> tuple[Actions, Values, Int[np.ndarray, " S"]]:
     """For each state an action that leads towards `goal` or out by `exits`, its distance, and its nearest goal.
 
@@ -138,7 +138,9 @@ def _head_for(
     return np.where(possible.any(1), action, -1), distance, nearest
 
 
-def _ending(steps: Steps, moves: csr_array, usable: PairMask, stopped: States, merit: QTable | None = None) -> Actions:
+def _ending(
+    steps: Steps, moves: "csr_array", usable: PairMask, stopped: States, merit: QTable | None = None
+) -> Actions:
     """A policy on `usable` pairs that ends, or comes to a `stopped` state; -1 in those, and where there is none."""
     exits = steps.odds.ending * usable
     return np.where(stopped, -1, _head_for(moves, usable, stopped | exits.any(1), merit, exits)[0])
@@ -150,7 +152,7 @@ class _Leaps:
     On a corridor, policy iteration alone moves the front by a few states in each round.
     """
 
-    def __init__(self, steps: Steps, moves: csr_array) -> None:
+    def __init__(self, steps: Steps, moves: "csr_array") -> None:
         self.steps = steps
         self.moves = moves
         self.reach = self.front_size = len(steps.reward)
@@ -172,7 +174,7 @@ class _Leaps:
 
 
 @np.errstate(all="ignore")
-def optimum(steps: Steps, moves: csr_array) -> Answer:
+def optimum(steps: Steps, moves: "csr_array") -> Answer:
     """Policy iteration from a policy that ends. A strict improvement of one can only close a loop that gains."""
     steps = dataclasses.replace(steps, reward=np.where(steps.free, 0, steps.reward))
     idling = _idling(steps, moves)
@@ -211,7 +213,7 @@ def optimum(steps: Steps, moves: csr_array) -> Answer:
     return Answer(state_values(q, steps.allowed), verdict, (q, policy, rounding))
 
 
-def _break_ties(steps: Steps, moves: csr_array, found: Actions, v: Values, tied: PairMask) -> Actions:
+def _break_ties(steps: Steps, moves: "csr_array", found: Actions, v: Values, tied: PairMask) -> Actions:
     """An optimal policy that does not hang on the way by which `found` was found."""
     policy = lowest(tied)
     faint = np.abs(v) < FAINT

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
-from typing import TYPE_CHECKING, TypeAlias
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -16,13 +16,13 @@ if TYPE_CHECKING:
     from scipy.sparse import csr_array
 
 # Takes b, and whether to transpose the system. A state that float64 cannot solve for gets NaN.
-Solver: TypeAlias = Callable[[np.ndarray, bool], np.ndarray]
+type Solver = Callable[[np.ndarray, bool], np.ndarray]
 _MOST_BYPASSES = 25
 _MOST_REFINEMENTS = 40
 _LEAST_PART = 2000
 
 
-def factor(moves: csr_array, leak: np.ndarray, rounds: int = 64) -> Solver:
+def factor(moves: "csr_array", leak: np.ndarray, rounds: int = 64) -> Solver:
     """Eliminates states with few neighbours, many at a time and without subtracting, as `invert` does.
 
     Corridors and trees vanish in linear time. What stays is well connected, and goes to `_by_parts`.
@@ -60,7 +60,7 @@ def factor(moves: csr_array, leak: np.ndarray, rounds: int = 64) -> Solver:
     return solve
 
 
-def _by_parts(moves: csr_array, leak: np.ndarray) -> Solver:
+def _by_parts(moves: "csr_array", leak: np.ndarray) -> Solver:
     """Solves a large strongly connected part by itself, since the method that suits it may not suit the rest."""
     from scipy.sparse.csgraph import connected_components
 
@@ -88,7 +88,7 @@ def _by_parts(moves: csr_array, leak: np.ndarray) -> Solver:
     return solve
 
 
-def _apart(moves: csr_array, source: np.ndarray) -> np.ndarray:
+def _apart(moves: "csr_array", source: np.ndarray) -> np.ndarray:
     """States that are cheap to eliminate, of which no two are neighbours."""
     size = moves.shape[0]
     target = moves.indices.astype(np.intp)
@@ -104,7 +104,7 @@ def _apart(moves: csr_array, source: np.ndarray) -> np.ndarray:
 class _Core:
     """Krylov steps where the chain mixes, since a factorisation would fill in there; else SuperLU's factors."""
 
-    def __init__(self, moves: csr_array, leak: np.ndarray) -> None:
+    def __init__(self, moves: "csr_array", leak: np.ndarray) -> None:
         from scipy.sparse import csgraph, diags_array, linalg
 
         self.moves = moves

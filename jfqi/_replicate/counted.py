@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import inspect
 from collections.abc import Callable
-from typing import Any, NamedTuple, NoReturn, Self, TypeAlias
+from typing import Any, NamedTuple, NoReturn, Self
 
 import jax
 import jax.numpy as jnp
@@ -26,7 +26,7 @@ from jfqi._replicate.runs import over_logs
 from jfqi._search.function_class import FunctionClass
 from jfqi._search.problem import Norm
 
-Algorithm: TypeAlias = Callable[[Any, Counts, Any], Any]
+type Algorithm = Callable[[Any, Counts, Any], Any]
 
 
 @record

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -14,8 +13,6 @@ from jfqi._base.precision import argmin, first_true, widen
 from jfqi._base.types import QStack, QTable
 from jfqi._search.problem import Nearest, Norm, Problem, Targets, Variance
 from jfqi._search.tuning import Tuning
-
-_T = TypeVar("_T")
 
 
 def search(members: QStack, problem: Problem, targets: Targets, tuning: Tuning) -> Nearest:
@@ -35,10 +32,10 @@ def losses(members: QStack, problem: Problem, targets: QStack, tuning: Tuning) -
     return spoil(jnp.isfinite(values).all(1) & jnp.isfinite(found).all(1), found)
 
 
-def for_each_target(use: Callable[[QTable, Array], _T], problem: Problem, targets: Targets, at_once: int) -> _T:
+def for_each_target[T](use: Callable[[QTable, Array], T], problem: Problem, targets: Targets, at_once: int) -> T:
     """Stacks `use(backup, variance)` over the targets."""
 
-    def of_target(values: Array, backup: Array | None) -> _T:
+    def of_target(values: Array, backup: Array | None) -> T:
         variance = Variance.around(problem, values)
         return use(variance.centre_backup if backup is None else backup.reshape(len(values), -1), variance.constant)
 

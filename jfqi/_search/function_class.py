@@ -6,7 +6,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from functools import partial
 from operator import itemgetter
-from typing import Any, ClassVar, NamedTuple, TypeVar
+from typing import Any, ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -22,8 +22,6 @@ from jfqi._search import direct, screened
 from jfqi._search.closure import Closure, stack_closure
 from jfqi._search.problem import Nearest, Norm, Part, Problem, Targets, nearer
 from jfqi._search.tuning import Tuning, tune
-
-_T = TypeVar("_T")
 
 
 class Member(NamedTuple):
@@ -88,11 +86,11 @@ class FunctionClass(ABC):
         """`nearest`, called from outside a compiled program."""
         return visit_part(type(self).nearest, self, table, norm) if self.is_traceable else self.nearest(table, norm)
 
-    def listed(self) -> "Stack":
+    def listed(self) -> Stack:
         """The class as a stack of its members."""
         return Stack(checks.as_numbers("stack()", self.stack()))
 
-    def update(self, problem: Problem, targets: "Stack", batch_size: int | None) -> Update:
+    def update(self, problem: Problem, targets: Stack, batch_size: int | None) -> Update:
         """The member nearest to the backup of each target."""
         parts = [_update_by_nearest(self, problem, block) for _, block in targets.blocks()]
         return parts[0] if len(parts) == 1 else jax.tree.map(lambda *columns: np.concatenate(columns), *parts)
@@ -130,7 +128,7 @@ def _update_by_nearest(F: FunctionClass, problem: Problem, targets: QStack) -> U
 
 
 # (part, problem, targets, a note for each target, tuning) to a pytree with a leading M.
-Visit = Callable[[Part, Problem, Targets, Any, Tuning], _T]
+type Visit[T] = Callable[[Part, Problem, Targets, Any, Tuning], T]
 
 
 @record
@@ -166,31 +164,31 @@ class Stack(FunctionClass):
     def stack(self) -> QStack:
         return self.members
 
-    def listed(self) -> "Stack":
+    def listed(self) -> Stack:
         return self
 
     def nearest(self, table: QTable, norm: Norm) -> Member:
         found = self.reduce(_least, nearer, norm, table, tune(self.part_size, 1, self.table_shape))
         return spoil(jnp.isfinite(found.distance), Member(self.member(found.member), found.member))
 
-    def update(self, problem: Problem, targets: "Stack", batch_size: int | None) -> Update:
+    def update(self, problem: Problem, targets: Stack, batch_size: int | None) -> Update:
         found = jax.tree.map(as_array, self.search(problem, targets, batch_size))
         loss = found.distance + found.variance
         return spoil(abs(loss) < np.inf, Update(found.member, loss))
 
-    def search(self, problem: Problem, targets: "Stack", batch_size: int | None) -> Nearest:
+    def search(self, problem: Problem, targets: Stack, batch_size: int | None) -> Nearest:
         """The one operation behind the updates and the closure check."""
         tuning = self.tuning(targets, batch_size)
         if not tuning.direct:
             problem = problem.for_search(self.part_size)
         return self.sweep(_search, nearer, problem, targets, None, tuning)
 
-    def tuning(self, targets: "Stack", batch_size: int | None = None) -> Tuning:
+    def tuning(self, targets: Stack, batch_size: int | None = None) -> Tuning:
         return tune(self.part_size, targets.part_size, self.table_shape, batch_size)
 
-    def sweep(
-        self, visit: Visit[_T], combine: Callable, problem: Problem, targets: "Stack", notes: Any, tuning: Tuning
-    ) -> _T:
+    def sweep[T](
+        self, visit: Visit[T], combine: Callable, problem: Problem, targets: Stack, notes: Any, tuning: Tuning
+    ) -> T:
         """Shows every target to every part. `combine` joins two parts' answers, whatever their order or overlap."""
         if targets.devices not in (None, self.devices):
             raise InputError("f_prev is sharded, so F must be sharded over the same mesh.")
@@ -200,16 +198,16 @@ class Stack(FunctionClass):
             answers.append(self.show(visit, combine, problem, block, own_notes, tuning))
         return answers[0] if len(answers) == 1 else jax.tree.map(lambda *columns: np.concatenate(columns), *answers)
 
-    def show(
-        self, visit: Visit[_T], combine: Callable, problem: Problem, tables: QStack, notes: Any, tuning: Tuning
-    ) -> _T:
+    def show[T](
+        self, visit: Visit[T], combine: Callable, problem: Problem, tables: QStack, notes: Any, tuning: Tuning
+    ) -> T:
         """`sweep`, for one block of targets."""
         if self.part_size < len(self):
             return self.reduce(visit, combine, problem, visit_part(_shared, problem, tables, tuning), notes, tuning)
         # Passing one NumPy array twice would copy it twice.
         return self.reduce(_Visitor(visit), combine, problem, None if tables is self.members else tables, notes, tuning)
 
-    def reduce(self, visit: Callable[..., _T], combine: Callable[[_T, _T], _T], *shared: object) -> _T:
+    def reduce[T](self, visit: Callable[..., T], combine: Callable[[T, T], T], *shared: object) -> T:
         """Combines `visit(part, *shared)` over the parts. `visit` is compiled, so it must be hashable."""
         return visit_part(visit, Part(self.members, np.int32(0)), *shared)
 
@@ -239,7 +237,7 @@ class Stack(FunctionClass):
 
 
 @partial(jax.jit, static_argnums=0)
-def visit_part(visit: Callable[..., _T], *arguments: object) -> _T:
+def visit_part[T](visit: Callable[..., T], *arguments: object) -> T:
     return visit(*arguments)
 
 

@@ -1,7 +1,7 @@
 """Lists of ids whose length depends on the data, held in arrays of a fixed size."""
 
 from collections.abc import Callable
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -10,8 +10,6 @@ from jax import lax
 from jfqi._base import Array, Bool, Float, Int, Scalar
 from jfqi._base.loops import take
 from jfqi._base.precision import widen
-
-_T = TypeVar("_T")
 
 
 class Queue(NamedTuple):
@@ -22,7 +20,7 @@ class Queue(NamedTuple):
     stop: Scalar
 
     @classmethod
-    def of(cls, keep: Bool[Array, " n"], ids: Int[Array, " n"] | None = None) -> "Queue":
+    def of(cls, keep: Bool[Array, " n"], ids: Int[Array, " n"] | None = None) -> Queue:
         """The kept ids, in order. By default they are 0 … n − 1."""
         total = jnp.cumsum(keep, dtype=jnp.int32)
         place = jnp.where(keep, total - 1, len(keep))
@@ -33,7 +31,7 @@ class Queue(NamedTuple):
     def length(self) -> Scalar:
         return self.stop - self.start
 
-    def at(self, places: Int[Array, "..."]) -> Int[Array, "..."]:
+    def at(self, places: Int[Array, ...]) -> Int[Array, ...]:
         """The ids at these places in the queue. Its last id stands in for any beyond the end."""
         return take(self.ids, jnp.maximum(jnp.minimum(self.start + places, self.stop - 1), 0))
 
@@ -42,10 +40,10 @@ class Queue(NamedTuple):
         stride = jnp.maximum(self.length / size, 1)
         return self.at(((np.arange(size) + irregular(size)) * stride).astype(jnp.int32))
 
-    def fold(self, size: int, step: Callable[[Array, Array, _T], _T], state: _T) -> _T:
+    def fold[T](self, size: int, step: Callable[[Array, Array, T], T], state: T) -> T:
         """Calls `step(ids, real, state)` on `size` ids at a time. Those that only fill the last call are not `real`."""
 
-        def on_block(number: Array, state: _T) -> _T:
+        def on_block(number: Array, state: T) -> T:
             places = number * size + up_to(size)
             return step(self.at(places), places < self.length, state)
 

@@ -55,7 +55,7 @@ class Screen:
     sizes: Screening
 
     @classmethod
-    def of(cls, members: Members, radius: Scalar, reach: Scalar, sizes: Screening) -> "Screen":
+    def of(cls, members: Members, radius: Scalar, reach: Scalar, sizes: Screening) -> Screen:
         N, S = members.slope.shape
         slots = up_to(-(-N // sizes.tile) * sizes.tile)
         index = members.distinct.at(slots)

@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -21,7 +21,6 @@ from jfqi._search.function_class import FunctionClass, Stack, Visit, clipped_mem
 from jfqi._search.problem import Part, Problem, Targets
 from jfqi._search.tuning import Tuning
 
-_T = TypeVar("_T")
 MAX_MEMBERS = 2**31 - 2**20
 MAX_BUILT_ENTRIES = 2**29
 # The entries of a memory-mapped class that are held at once; an eighth of this, if they have to be converted.
@@ -54,14 +53,14 @@ class ShardedClass(Stack):
     def stack(self) -> QStack:
         return np.asarray(self.members)[: len(self)]
 
-    def sweep(
-        self, visit: Visit[_T], combine: Callable, problem: Problem, targets: Stack, notes: Any, tuning: Tuning
-    ) -> _T:
+    def sweep[T](
+        self, visit: Visit[T], combine: Callable, problem: Problem, targets: Stack, notes: Any, tuning: Tuning
+    ) -> T:
         if targets.devices != self.mesh:
             return super().sweep(visit, combine, problem, targets, notes, tuning)
         return _ring(visit, combine, self, problem, targets, notes, tuning)
 
-    def reduce(self, visit: Callable[..., _T], combine: Callable[[_T, _T], _T], *shared: object) -> _T:
+    def reduce[T](self, visit: Callable[..., T], combine: Callable[[T, T], T], *shared: object) -> T:
         return _reduce_shards(visit, combine, self, shared)
 
     def map_members(self, function: Callable[..., Array], *shared: object) -> Array:
@@ -78,11 +77,11 @@ class ShardedClass(Stack):
             raise InputError(f"{name} or a target holds a value that is not finite, or whose square overflows.")
         super().require_finite(name, allowed)
 
-    def on_devices(self, local: Callable[[Part, Any, Any], _T], shared: object, spread: object = None) -> _T:
+    def on_devices[T](self, local: Callable[[Part, Any, Any], T], shared: object, spread: object = None) -> T:
         """Calls `local(part, shared, its share of spread)` on every device. All must return the same."""
         axes = self.mesh.axis_names
 
-        def on_device(members: QStack, shared: object, spread: object) -> _T:
+        def on_device(members: QStack, shared: object, spread: object) -> T:
             rank = lax.axis_index(axes)
 
             def from_first(leaf: Array) -> Array:
@@ -97,8 +96,8 @@ class ShardedClass(Stack):
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
-def _reduce_shards(visit: Callable[..., _T], combine: Callable, F: ShardedClass, shared: tuple) -> _T:
-    def local(part: Part, shared: tuple, _: None) -> _T:
+def _reduce_shards[T](visit: Callable[..., T], combine: Callable, F: ShardedClass, shared: tuple) -> T:
+    def local(part: Part, shared: tuple, _: None) -> T:
         answers = lax.all_gather(visit(part, *shared), F.mesh.axis_names)
         first = jax.tree.map(lambda column: column[0], answers)
         return lax.scan(lambda best, answer: (combine(best, answer), None), first, answers)[0]
@@ -122,13 +121,13 @@ class _Luggage(NamedTuple):
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
-def _ring(
-    visit: Visit[_T], combine: Callable, F: ShardedClass, problem: Problem, targets: Stack, notes: Any, tuning: Tuning
-) -> _T:
+def _ring[T](
+    visit: Visit[T], combine: Callable, F: ShardedClass, problem: Problem, targets: Stack, notes: Any, tuning: Tuning
+) -> T:
     """Each device's targets travel once round the mesh with their best answer so far."""
     onward = [(device, (device + 1) % F.mesh.size) for device in range(F.mesh.size)]
 
-    def local(part: Part, problem: Problem, spread: tuple[QStack, Any]) -> _T:
+    def local(part: Part, problem: Problem, spread: tuple[QStack, Any]) -> T:
         def step(turn: Array, luggage: _Luggage) -> _Luggage:
             answer = visit(part, problem, luggage.targets, luggage.notes, tuning)
             best = jax.tree.map(functools.partial(jnp.where, turn == 0), answer, combine(luggage.best, answer))
@@ -173,7 +172,7 @@ class Streamed(Stack):
     def stack(self) -> QStack:
         return np.asarray(self.members, self.dtype)
 
-    def reduce(self, visit: Callable[..., _T], combine: Callable[[_T, _T], _T], *shared: object) -> _T:
+    def reduce[T](self, visit: Callable[..., T], combine: Callable[[T, T], T], *shared: object) -> T:
         checks.require_concrete("A memory-mapped class streams from Python", shared)
         # Waiting for each part keeps the next ones from being loaded meanwhile.
         parts = (Part(block, np.int32(start)) for start, block in self.blocks())

@@ -95,7 +95,7 @@ class Steps:
         futures = float(mdp.gamma) * values[:, states] * (states >= 0)
         makers, target = distinct_rows(futures)
         self.target = target[1:]
-        self.source = np.append(-1, self.index)[makers]
+        self.source = np.append(np.int64(-1), self.index)[makers]
 
         # A power of two scales without rounding.
         reward = outcomes.reward[shown].astype(np.float64)

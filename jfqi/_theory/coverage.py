@@ -1,7 +1,7 @@
 """Concentrability: how much likelier any policy can make a pair than the data does."""
 
 import dataclasses
-from typing import Any, Generic, TypeVar
+from typing import Any
 
 import numpy as np
 
@@ -23,15 +23,14 @@ _LAST_HORIZON = 4096
 _MOST_WORK = 6e9
 # Smaller chances are dropped from a sweep, since subnormal numbers are slow. The upper ends allow for that.
 _NEGLIGIBLE = 1e-150
-_End = TypeVar("_End", float, np.ndarray)
 
 
 @record
-class Bracket(Generic[_End]):
+class Bracket[End: (float, np.ndarray)]:
     """Bounds on a quantity. Only `upper` may enter a guarantee."""
 
-    lower: _End
-    upper: _End
+    lower: End
+    upper: End
 
 
 @record

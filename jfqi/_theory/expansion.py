@@ -48,7 +48,7 @@ class Expansion:
     blur: float
 
     @classmethod
-    def of(cls, mdp: MDP, rho: QTable, F: Stack, first: QTable, centre: QTable, shares: QTable | None) -> "Expansion":
+    def of(cls, mdp: MDP, rho: QTable, F: Stack, first: QTable, centre: QTable, shares: QTable | None) -> Expansion:
         rows = mdp.outcomes
         bellman = Bellman.of(mdp, Use.BATCHES, shares)
         mass = np.ravel(rho)[rows.pair] * rows.probability

@@ -111,7 +111,7 @@ class Steering:
             return Series(head, raised * (start @ w), 1.0)
         return Series(head, raised**3 * (w / h).max() * (start @ h), ratio)
 
-    def with_phases(self, period: int) -> "Steering":
+    def with_phases(self, period: int) -> Steering:
         """The same moves on the pairs (state, steps left mod `period`)."""
         from scipy.sparse import kron
 

@@ -44,7 +44,7 @@ class Errors:
     sup: Float[np.ndarray, " k"]
 
     @classmethod
-    def of(cls, path: Path, best: QStack, aim: QTable, law: QTable) -> "Errors":
+    def of(cls, path: Path, best: QStack, aim: QTable, law: QTable) -> Errors:
         """`best` holds h for each of the path's tables."""
         (before, after), step = np.unique([path.order[:-1], path.order[1:]], axis=1, return_inverse=True)
         error = path.tables[after] - path.backups[before]

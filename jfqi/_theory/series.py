@@ -18,15 +18,15 @@ class Series:
     ratio: float
 
     @classmethod
-    def geometric(cls, ratio: float) -> "Series":
+    def geometric(cls, ratio: float) -> Series:
         return cls(_NO_TERMS, 1.0, float(ratio))
 
-    def __mul__(self, other: "Series") -> "Series":
+    def __mul__(self, other: Series) -> Series:
         length = max(len(self.head), len(other.head))
         terms = self.terms(length + 1) * other.terms(length + 1)
         return Series(terms[:-1], terms[-1], self.ratio * other.ratio)
 
-    def root(self) -> "Series":
+    def root(self) -> Series:
         # Rounding must not bring a ratio nearer to 0.
         return Series(np.sqrt(self.head), math.sqrt(self.first), np.nextafter(math.sqrt(self.ratio), 1))
 
@@ -46,7 +46,7 @@ class Series:
         share = rest if self.ratio == 1 else (1 - self.ratio**rest) / (1 - self.ratio)
         return self.head[:count].sum() + self.first * share
 
-    def remainders(self) -> "Series":
+    def remainders(self) -> Series:
         """Term i is the sum of the terms from i on. The series must converge."""
         tail = self.first and self.first / (1 - self.ratio)
         return Series(np.cumsum(self.head[::-1])[::-1] + tail, tail, self.ratio)

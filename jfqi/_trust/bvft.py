@@ -70,7 +70,7 @@ def tournament(F: Float[Array, "N places"], rows: Rows, resolutions: Array) -> t
 
     A resolution is dropped as soon as one rival shows that it cannot be the least, which changes no result.
     """
-    grids = [_Grid.of(F, rows, resolution) for resolution in resolutions]
+    grids = [_Grid.of(F, rows, float(resolution)) for resolution in resolutions]
     losses = np.full(len(F), np.inf)
     chosen = np.zeros(len(F), int)
     for index, f in enumerate(F):

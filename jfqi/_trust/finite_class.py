@@ -125,7 +125,7 @@ def candidates(functions: Iterable[Any], data: Dataset, *, batch_size: int = 819
 def outlier_gap(gaps: Float[np.ndarray, " _"], grain: float) -> float:
     """The least gap between values that dwarfs `grain` and all smaller gaps together; inf if there is none."""
     gaps = np.sort(gaps)
-    smaller = grain + np.append(0, gaps[:-1]).cumsum()
+    smaller = grain + np.append(np.float64(0), gaps[:-1]).cumsum()
     return gaps[(gaps > 8 * smaller) & (smaller > 0)].min(initial=np.inf) if len(gaps) else np.inf
 
 

@@ -107,7 +107,7 @@ class Laws:
         rounding = EPS * (8 + int(self.size.max()))
         return rounding, self.floor * (1 - rounding), self.room + 2 * rounding * (self.floor + self.room)
 
-    def take(self, chosen: Array) -> "Laws":
+    def take(self, chosen: Array) -> Laws:
         entries = np.repeat(chosen, self.size)
         return Laws(self.size[chosen], self.target[entries], self.floor[entries], self.room[entries])
 

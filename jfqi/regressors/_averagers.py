@@ -6,7 +6,7 @@ The weights are found once, with a k-d tree. An iteration is then one sparse pro
 import dataclasses
 from collections.abc import Callable, Iterator
 from functools import partial
-from typing import NamedTuple, Self, TypeAlias
+from typing import NamedTuple, Self
 
 import numpy as np
 
@@ -31,7 +31,7 @@ _REACH = 5
 _PROBES = 1024
 
 # From the distances to some sites and their numbers of rows, nearest first, to their weights.
-_Mass: TypeAlias = Callable[[Float[Array, "k m"], Float[Array, "k m"]], Float[Array, "k m"]]
+type _Mass = Callable[[Float[Array, "k m"], Float[Array, "k m"]], Float[Array, "k m"]]
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -43,7 +43,7 @@ class Tiles:
     tilings: int = 8
     tiles: int | None = None
 
-    def adapt(self, states: Float[np.ndarray, "n d"]) -> "TileCode":
+    def adapt(self, states: Float[np.ndarray, "n d"]) -> TileCode:
         tilings = checks.as_count("tilings", self.tilings)
         varying = np.flatnonzero((states != states[:1]).any(0))
         columns = states.T[varying]
@@ -114,7 +114,7 @@ class Radial:
     centres: int = 100
     width: float = 0.5
 
-    def adapt(self, states: Float[np.ndarray, "n d"]) -> "RadialCode":
+    def adapt(self, states: Float[np.ndarray, "n d"]) -> RadialCode:
         count = checks.as_count("centres", self.centres)
         width = checks.as_scalar("width", self.width, 0, ends=False)
         require_size(len(states), count)
@@ -146,7 +146,7 @@ class RadialCode:
         return xp.concatenate([bumps, excess], 1) if excess.size else bumps
 
 
-Features: TypeAlias = Tiles | Radial | Callable[[Array], ArrayLike] | ArrayLike | None
+type Features = Tiles | Radial | Callable[[Array], ArrayLike] | ArrayLike | None
 
 
 @record
@@ -217,7 +217,7 @@ class Encoded(NamedTuple):
         *,
         scale: bool = True,
         reach: float = LINEAR_REACH,
-    ) -> "Encoded":
+    ) -> Encoded:
         """Ids without features become indicators, which are never scaled."""
         data = as_rows(data)
         backup = RowBackup.of(data, policy, generalises=features is not None)

@@ -1,7 +1,7 @@
 """Least squares on fixed features, factorised once."""
 
 import dataclasses
-from typing import Any, Self, TypeAlias
+from typing import Any, Self
 
 import jax.numpy as jnp
 import numpy as np
@@ -22,7 +22,7 @@ from jfqi.regressors._network import possible_returns
 from jfqi.regressors._scaling import Scaled
 
 # A NumPy array or a SciPy sparse one; in the loop, an `Operator`.
-Matrix: TypeAlias = Any
+type Matrix = Any
 
 # An untried action loses a tie by this share of the least target, and by the rounding of the largest.
 _MARGIN = EPS**0.5

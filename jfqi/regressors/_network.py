@@ -21,7 +21,7 @@ BLOCK_ROWS = 4096
 # Targets that hardly differ are scaled by this share of their mean, so that their noise is not magnified.
 _LEAST_SPREAD = 0.01
 
-Layers = list[tuple[Array, Array]]
+type Layers = list[tuple[Array, Array]]
 
 
 def possible_returns(backup: RowBackup, gamma: Array) -> Float[Array, " 2"]:
@@ -70,13 +70,13 @@ class Network:
     forward: Callable[[Layers, Array], Array] = static()
 
     @classmethod
-    def of(cls, layers: Layers, key: Array, forward: Callable[[Layers, Array], Array]) -> "Network":
+    def of(cls, layers: Layers, key: Array, forward: Callable[[Layers, Array], Array]) -> Network:
         return cls(layers, np.float64(0), np.float64(0), first_moments(layers), key, forward)
 
     def __call__(self, points: Array) -> Float[Array, "m A"]:
         return self.centre + self.spread * self.forward(self.layers, points.astype(np.float32)).astype(np.float64)
 
-    def rescaled(self, targets: Float[Array, " n"], is_row: Array | None) -> "Network":
+    def rescaled(self, targets: Float[Array, " n"], is_row: Array | None) -> Network:
         """The same function, with its output layer in the units of these targets."""
         centre = jnp.mean(targets, where=is_row)
         # Squares of the raw targets could overflow or underflow.
@@ -103,7 +103,7 @@ class Pool:
     size: np.uint32
 
     @classmethod
-    def of(cls, rows: Int[Array, " _"]) -> "Pool":
+    def of(cls, rows: Int[Array, " _"]) -> Pool:
         return cls(pad_rows(rows, bucket(len(rows))), np.uint32(len(rows)))
 
     def draw(self, offsets: Array, step: Array) -> Int[Array, " batch"]:

@@ -53,7 +53,7 @@ class Table(Learner):
 
     floor: float | None = None
 
-    def bind(self, data: Dataset | Counts, gamma: ArrayLike, policy: Policy | None = None) -> "TableFitter":
+    def bind(self, data: Dataset | Counts, gamma: ArrayLike, policy: Policy | None = None) -> TableFitter:
         counts = count(data) if policy is None else _count_beside(policy, data)
         counted = CountedModel.of(counts, gamma, self.floor, policy)
         # A contraction has no cycles to look for.
@@ -286,7 +286,7 @@ class TableFitter(Fitter[QTable]):
         except InputError:
             return iterate
 
-    def for_loop(self) -> "TableFitter":
+    def for_loop(self) -> TableFitter:
         return dataclasses.replace(self, _counted=None)
 
     def step(self, iterate: QTable) -> QTable:

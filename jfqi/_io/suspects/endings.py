@@ -14,7 +14,7 @@ from jfqi._io.moves import MoveIds, MoveMask, Visited
 from jfqi._io.names import Parts
 from jfqi._io.suspects.spare import TELLING_COUNT, Chain, Levels, ask, has_word
 
-LevelMask = Bool[np.ndarray, " levels"]
+type LevelMask = Bool[np.ndarray, " levels"]
 
 # Words decide only where the cells are too few to.
 ENDING_WORDS = (

@@ -18,7 +18,7 @@ from jfqi._io.order import read_dates, read_months, read_numbered
 from jfqi._io.sheet import distinct_cells, flag_values
 from jfqi._io.suspects.spare import TELLING_COUNT, Chain, ask, has_fractions
 
-Times = Float[np.ndarray, " moves"]
+type Times = Float[np.ndarray, " moves"]
 
 _ID = re.compile(r"(?i:(^|[\W_])id)$|[a-z]I[dD]$")
 _TIME_UNIT = re.compile(r"(second|minute|hour|day|weekday|week|month|quarter|year)s?")
