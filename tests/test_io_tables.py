@@ -214,10 +214,11 @@ def test_the_command_writes_the_users_columns(run):
 
     command = "fit in.csv --gamma 0.5 --state size,hue,wet --neighbours 1 --out out.csv"
     run(command, pl.DataFrame(table(CELLS)).write_csv())
-    assert written()[:4] == ["size,hue,wet,action,value", "1.5,red,1.0,go,0.0", ",blue,0.0,go,1.0", "4.0,,1.0,go,2.0"]
+    assert written()[0] == "size,hue,wet,action,value"
+    assert written()[1:4] == ["1.5,red,True,go,0.0", ",blue,False,go,1.0", "4.0,,True,go,2.0"]
     Path("new.csv").write_text("Wet;hue;size\nno;blue;NA\nyes;pink;1,6\n")
     assert "1 row(s) of column 'hue', 'red' stands in for 'pink'" in run(command + " --score new.csv")
-    assert written()[1:] == [",blue,0.0,go,1.0", "1.6,pink,1.0,go,0.0"]
+    assert written()[1:] == [",blue,False,go,1.0", "1.6,pink,True,go,0.0"]
     for row, message in (("maybe,red,1", "line 3, column 'wet'"), ("no,Red,1", "line 3, column 'hue'")):
         Path("new.csv").write_text(f"wet,hue,size\nno,red,1\n{row}\n")
         assert message in run(command + " --score new.csv", fails=True)
