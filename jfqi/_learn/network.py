@@ -36,7 +36,7 @@ class NetworkPolicy(FeaturePolicy):
         if header["kind"] == ONE_NETWORK:
             members = {name: part[None] for name, part in arrays.items() if name == "scale" or name.startswith("q")}
             arrays = arrays | members | {"narrowing": np.zeros(1)}
-        q = Committee.of_arrays(arrays)
+        q = Committee.of_arrays({"distrust": np.zeros(1)} | arrays)
         if header["shape"] != [q.width, q.num_actions]:
             raise ValueError("the network does not have the stated shape")
         return cls(unpacked_labels(header, q.width, q.num_actions), estimate, method, source, q)

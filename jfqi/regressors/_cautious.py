@@ -23,7 +23,7 @@ from jfqi._model.data import Dataset
 from jfqi._model.distinct import Distinct
 from jfqi._model.policy import Policy
 from jfqi._model.units import Units
-from jfqi.regressors._committee import Committee, action_values, gaps, in_blocks
+from jfqi.regressors._committee import Committee, action_values, disagreement, gaps, in_blocks, soft_shares
 from jfqi.regressors._density import balanced_pool
 from jfqi.regressors._features import require_size
 from jfqi.regressors._glitches import Leaps, missing
@@ -39,6 +39,11 @@ _MOST_CHARGE = 2
 _LEAST_RESIDUAL = 1e-3
 # Advantage learning: each target loses this share of its action's gap, which widens the gaps beside the fit's error.
 _WIDENING = 0.5
+# The max over noisy values is too high, and raises the noise in turn. So the backup takes a softmax, whose temperature
+# is this many standard deviations of the members' disagreement on the gaps.
+_SOFTNESS = 2
+# A residual does not show that a rare action's few rows were learned by heart, so the charge adds this many of them.
+_DISTRUST = 3
 _BALANCE = 1.5
 _LEAST_WEIGHT = 0.01
 # After this share of the run, the density ignores features whose weights are shorter than this share of the longest.
@@ -56,10 +61,10 @@ _BLOCK = 1024
 class CautiousMLP(Learner):
     """The mean of three networks for Q, less a charge on actions that the behaviour seldom took there.
 
-    `learn` uses it for features. Each network is fitted to two thirds of the episodes, with its own targets. The charge
-    is the fit's root mean square residual times 1 / √(n μ(a | s)), up to a constant, so it has the units of the rewards
-    and fades as the log grows. One more network estimates μ. One learning rate falls over the whole run, so give `fqi`
-    the number of iterations that `iterations` returns.
+    `learn` uses it for features. Each network is fitted to two thirds of the episodes, and backs up the mean of all
+    three. The charge is the fit's root mean square residual times 1 / √(n μ(a | s)), up to a constant, so it has the
+    units of the rewards and fades as the log grows. One more network estimates μ. One learning rate falls over the
+    whole run, so give `fqi` the number of iterations that `iterations` returns.
 
     Args:
         hidden: The width of each hidden layer, in all the networks.
@@ -90,7 +95,7 @@ class CautiousMLP(Learner):
             mend = f"Mark the endings, or use a lower {option('gamma', placeholder='G')}."
             raise InputError(f"No episode of the log ends, so at gamma 1 its rewards add up for ever. {mend}")
         hidden = [checks.as_count("hidden", width) for width in np.atleast_1d(self.hidden)]
-        caution = checks.as_scalar("caution", self.caution, 0) * min((_CHARGED_ROWS / len(data)) ** 0.5, _MOST_CHARGE)
+        caution = checks.as_scalar("caution", self.caution, 0)
         seed = checks.as_count("seed", self.seed, least=0)
         iterations = self.iterations(data, float(gamma))
         steps = max(checks.as_count("steps", self.steps) // iterations, _LEAST_STEPS)
@@ -113,7 +118,8 @@ class CautiousMLP(Learner):
             gamma=gamma,
             limits=possible_returns(backup, gamma),
             tried=backup.tried,
-            charge=np.float64(caution * chooses),
+            charge=np.float64(caution * chooses * min((_CHARGED_ROWS / len(data)) ** 0.5, _MOST_CHARGE)),
+            distrust=np.float64(caution * chooses * _DISTRUST),
             widening=np.float64(_WIDENING * chooses),
             planned=np.int32(steps * iterations),
             probes=points[distinct.next_state[rng.integers(len(data), size=_PROBES)]],
@@ -157,6 +163,7 @@ class _Plan:
     limits: Float[Array, " 2"]
     tried: Bool[Array, " A"]
     charge: Scalar
+    distrust: Scalar
     widening: Scalar
     planned: Scalar
     probes: Float[Array, "_ d"]
@@ -254,7 +261,8 @@ class _Training(Fitter[_Iterate]):
         members = iterate.members
         layers = jax.tree.map(lambda *parts: np.stack(parts), *(member.network.layers for member in members))
         scale = np.array([[member.network.centre, member.network.spread, member.charge] for member in members])
-        committee = Committee(self.squash, layers, self.behaviour, scale, self.plan.widening, self.plan.tried)
+        plan = self.plan
+        committee = Committee(self.squash, layers, self.behaviour, scale, plan.widening, plan.distrust, plan.tried)
         return QFunction(FeatureQ(committee, committee.tried, committee.width), self.backup.labels)
 
     def _pools(self, points: Float[Array, "m _"]) -> list[Int[Array, " _"]]:
@@ -280,7 +288,8 @@ class _Training(Fitter[_Iterate]):
             offset=np.zeros(shape) if iterate.first_q is None else iterate.first_q[last],
         )
         done = np.int32(min(iterate.fits * self.steps, int(self.plan.planned)))
-        return jax.device_get(_refit(self.plan, iterate.members[index], rows, done))
+        networks = [member.network for member in iterate.members]
+        return jax.device_get(_refit(self.plan, iterate.members[index], networks, rows, done))
 
 
 def _weights(errors: Float[Array, " m"], is_blurred: Bool[Array, " m"]) -> Float[Array, " m"]:
@@ -291,19 +300,30 @@ def _weights(errors: Float[Array, " m"], is_blurred: Bool[Array, " m"]) -> Float
     return (weights / weights.mean()).astype(jnp.float32)
 
 
+def _targets(plan: _Plan, networks: list[Network], charge: Scalar, rows: _Rows) -> Float[Array, " m"]:
+    def narrowed(points: Array) -> Float[Array, "m members A"]:
+        values = [network(points) for network in networks]
+        return jnp.stack([q + plan.widening * gaps(q, plan.tried) for q in values], 1)
+
+    votes = map_blocks(narrowed, _BLOCK, rows.onward)
+    doubt = disagreement(votes, plan.tried)
+    next_q = jnp.clip(rows.offset + votes.mean(1) - (charge + plan.distrust * doubt) * rows.rarity, *plan.limits)
+    backup = rows.backup
+    if backup.shares is None:
+        backup = dataclasses.replace(backup, shares=soft_shares(next_q, plan.tried, _SOFTNESS * doubt))
+    return rows.earlier + rows.discount * backup.targets(next_q, plan.gamma)
+
+
 @in_float64
 @jax.jit
-def _refit(plan: _Plan, member: _Member, rows: _Rows, done: Scalar) -> _Member:
+def _refit(plan: _Plan, member: _Member, networks: list[Network], rows: _Rows, done: Scalar) -> _Member:
     """One backup and one regression, after `done` gradient steps."""
     old = member.network
     size = len(rows.action)
-    both = map_blocks(lambda points: old(points), _BLOCK, jnp.concatenate([rows.points, rows.onward]))
-    widened = plan.widening * gaps(both, plan.tried)
-    is_taken = rows.action[:, None] == jnp.arange(both.shape[1])[None]
-    own_value, own_gap = (jnp.where(is_taken, part[:size], 0).sum(1) for part in (both, widened))
-    q = (both + widened)[size:]
-    next_q = jnp.clip(rows.offset + q - member.charge * rows.rarity, *plan.limits)
-    targets = rows.earlier + rows.discount * rows.backup.targets(next_q, plan.gamma) - own_gap
+    q = map_blocks(lambda points: old(points), _BLOCK, rows.points)
+    is_taken = rows.action[:, None] == jnp.arange(q.shape[1])[None]
+    own_value, own_gap = (jnp.where(is_taken, part, 0).sum(1) for part in (q, gaps(q, plan.tried)))
+    targets = _targets(plan, networks, member.charge, rows) - plan.widening * own_gap
     network = old.rescaled(targets, None)
     table = network.table(rows.points, rows.action, targets)
     weights = _weights((targets - own_value) / network.spread, rows.is_blurred)[:, None]

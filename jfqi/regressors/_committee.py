@@ -6,6 +6,7 @@ from itertools import pairwise
 from typing import Self
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from jfqi._base import Array, Bool, Float, Scalar, record
@@ -29,6 +30,23 @@ def gaps(q: Float[Array, "m A"], tried: Bool[Array, " A"]) -> Float[Array, "m A"
     return state_values(q, tried[None])[:, None] - q
 
 
+def disagreement(votes: Float[Array, "m members A"], tried: Bool[Array, " A"]) -> Float[Array, "m 1"]:
+    """The standard deviation, over the members, of how far each action is from a state's mean."""
+    xp = namespace(votes, tried)
+    # Squares of the raw values could overflow or underflow.
+    unit = xp.maximum(abs(votes).max((1, 2), keepdims=True), np.finfo(votes.dtype).tiny)
+    scaled = votes / unit
+    advantages = scaled - xp.mean(scaled, 2, where=tried[None, None], keepdims=True)
+    return unit[:, 0] * xp.sqrt(xp.mean(advantages.var(1), 1, where=tried[None], keepdims=True))
+
+
+def soft_shares(q: Float[Array, "m A"], tried: Bool[Array, " A"], temperature: Array) -> Float[Array, "m A"]:
+    """A softmax, which at a temperature of 0 is greedy."""
+    below = gaps(q, tried)
+    weights = mask_barred(jnp.where(below > 0, jnp.exp(-below / temperature), 1), tried, 0)
+    return weights / weights.sum(1, keepdims=True)
+
+
 def in_blocks(function: Callable[[Array], Array], points: Array) -> Array:
     """NumPy's temporaries then stay in the cache."""
     return np.concatenate([function(block) for block in np.array_split(points, len(points) // BLOCK_ROWS + 1)])
@@ -42,6 +60,7 @@ class Committee:
         layers: Each array has a first axis for the members.
         scale: Each member's centre, spread and charge.
         narrowing: The share of each gap that training added, and that is taken off again.
+        distrust: The charge grows by this many times the members' `disagreement` in the state.
     """
 
     squash: Squashed
@@ -49,6 +68,7 @@ class Committee:
     behaviour: Layers
     scale: Float[Array, "members 3"]
     narrowing: Scalar
+    distrust: Scalar
     tried: Bool[Array, " A"]
 
     @property
@@ -68,12 +88,13 @@ class Committee:
 
     def votes(self, points: Float[Array, "m d"]) -> Float[Array, "members m A"]:
         """Each member's values at squashed states."""
-        rare = rarity(self.behaviour, points)
-        votes = []
-        for index, (centre, spread, charge) in enumerate(self.scale):
+        values = []
+        for index, (centre, spread, _) in enumerate(self.scale):
             q = action_values(self.member(index), points)
-            votes.append(centre + spread * (q + self.narrowing * gaps(q, self.tried)) - charge * rare)
-        return mask_barred(namespace(votes).stack(votes), self.tried)
+            values.append(centre + spread * (q + self.narrowing * gaps(q, self.tried)))
+        votes = namespace(values).stack(values)
+        charge = self.scale[:, 2, None, None] + self.distrust * disagreement(votes.swapaxes(0, 1), self.tried)[None]
+        return mask_barred(votes - charge * rarity(self.behaviour, points)[None], self.tried)
 
     def member(self, index: int) -> Layers:
         return jax.tree.map(lambda part: part[index], self.layers)
@@ -83,16 +104,18 @@ class Committee:
         for name, layers in (("q", self.layers), ("behaviour", self.behaviour)):
             for depth, (weight, bias) in enumerate(layers):
                 named[f"{name}{depth}"] = np.concatenate([weight, bias[..., None, :]], -2)
-        return {name: np.asarray(array) for name, array in (named | {"narrowing": [self.narrowing]}).items()}
+        named |= {"narrowing": np.array([self.narrowing]), "distrust": np.array([self.distrust])}
+        return {name: np.asarray(array) for name, array in named.items()}
 
     @classmethod
     def of_arrays(cls, arrays: Mapping[str, np.ndarray]) -> Self:
         """The inverse of `arrays`. Each layer is its weights, with its bias as one more row."""
-        inputs, scale, narrowing = (arrays[name].astype(np.float64) for name in ("inputs", "scale", "narrowing"))
+        inputs, scale = (arrays[name].astype(np.float64) for name in ("inputs", "scale"))
+        narrowing, distrust = (np.float64(arrays[name].item()) for name in ("narrowing", "distrust"))
         tried = arrays["tried"].astype(bool)
         is_shaped = inputs.ndim == 2 and len(inputs) == 4 and scale.shape[1:] == (3,) and tried.ndim == 1
         is_sound = scale.size and np.isfinite(scale).all() and tried.any() and not np.isnan(inputs).any()
-        if not (is_shaped and is_sound and narrowing.shape == (1,) and 0 <= narrowing[0] < 1):
+        if not (is_shaped and is_sound and 0 <= narrowing < 1 and 0 <= distrust < np.inf):
             raise ValueError("the network's inputs, scale or actions are malformed")
 
         def layers_of(name: str, members: tuple[int, ...], outputs: int) -> Layers:
@@ -105,4 +128,5 @@ class Committee:
             return [(layer[..., :-1, :], layer[..., -1, :]) for layer in stacked]
 
         layers = layers_of("q", (len(scale),), 1 + len(tried))
-        return cls(Squashed(*inputs), layers, layers_of("behaviour", (), len(tried)), scale, narrowing[0], tried)
+        behaviour = layers_of("behaviour", (), len(tried))
+        return cls(Squashed(*inputs), layers, behaviour, scale, narrowing, distrust, tried)
