@@ -17,7 +17,7 @@ from tests.instances import icu_sepsis
 
 ROWS = 20_000
 SCORED_EPISODES = 50
-BEHAVIOUR_EPISODES = 300
+_BEHAVIOUR_FACTOR = 6
 _VALUED_STEPS = 1000
 # Each episode follows a task's rule, with a chance of a random action that is drawn from these.
 BEHAVIOURS = {"random": (1.0,), "mixed": (0.15, 0.5, 1.0), "near-expert": (0.05,)}
@@ -36,6 +36,7 @@ class Gym:
 
     name: str
     rule: Callable
+    episodes: int = SCORED_EPISODES
     gamma = 0.99
     behaviours = tuple(BEHAVIOURS)
 
@@ -66,17 +67,19 @@ class Gym:
     def behave(self, behaviour):
         """The behaviour's `Worth`, over many episodes."""
         rng = np.random.default_rng(0)
-        chance = np.resize(BEHAVIOURS[behaviour], BEHAVIOUR_EPISODES)
+        episodes = _BEHAVIOUR_FACTOR * self.episodes
+        chance = np.resize(BEHAVIOURS[behaviour], episodes)
         num_actions = self.make().action_space.n
 
         def act(states):
             random = rng.integers(num_actions, size=len(states))
             return np.where(rng.random(len(states)) < chance, random, list(map(self.rule, states)))
 
-        return self.play(act, BEHAVIOUR_EPISODES)
+        return self.play(act, episodes)
 
-    def play(self, act, episodes=SCORED_EPISODES):
+    def play(self, act, episodes=None):
         """The score stops at the task's time limit. The value does not, since a log's cuts are no endings."""
+        episodes = episodes or self.episodes
         envs = [self.make() for _ in range(episodes)]
         states = np.array([env.reset(seed=seed)[0] for seed, env in enumerate(envs)])
         running = set(range(episodes))
@@ -98,6 +101,35 @@ class Pendulum(Gym):
     def make(self):
         torques = np.array([[-2.0], [0.0], [2.0]], np.float32)
         return gymnasium.wrappers.TransformAction(super().make(), torques.__getitem__, gymnasium.spaces.Discrete(3))
+
+
+class Blackjack(Gym):
+    """The player's sum, the dealer's card, and whether an ace counts as 11. Luck decides most hands."""
+
+    limit = 30
+
+    def make(self):
+        return gymnasium.wrappers.TransformObservation(super().make(), np.float32, None)
+
+
+class Taxi(Gym):
+    """By four numbers: the taxi's row and column, and the codes of the passenger's place and goal."""
+
+    def make(self):
+        env = super().make()
+        return gymnasium.wrappers.TransformObservation(env, lambda state: np.float32([*env.decode(state)]), None)
+
+
+TAXI = max(key for key in gymnasium.registry if key.startswith("Taxi"))
+
+
+@functools.cache
+def _best_routes():
+    return jfqi.solve(jfqi.MDP.from_gymnasium(gymnasium.make(TAXI), gamma=0.99)).q.argmax(1).reshape(5, 5, 5, 4)
+
+
+def drive(state):
+    return _best_routes()[*state.astype(int)]
 
 
 def swing_up(state):
@@ -178,7 +210,9 @@ TASKS = {
     "Acrobot": Gym("Acrobot-v1", lambda state: 2 * (state[5] > 0)),
     "Car on the hill": Car(),
     "ICU-Sepsis": Sepsis(),
-    # These two played no part in choosing the defaults.
     "LunarLander": Gym("LunarLander-v3", land),
     "Pendulum": Pendulum("Pendulum-v1", swing_up),
+    # These two played no part in choosing the defaults.
+    "Blackjack": Blackjack("Blackjack-v1", lambda state: state[0] < 17, episodes=10_000),
+    "Taxi": Taxi(TAXI, drive),
 }

@@ -18,8 +18,8 @@ from benchmarks.feature_tasks import TASKS
 from benchmarks.harness import QUICK, in_fresh_process, once, table
 from jfqi._model.distinct import Distinct
 
-# The constants were chosen on seeds 0 to 4, and from 1,000 up.
-SEEDS = range(5, 6 if QUICK else 10)
+# The constants were chosen on seeds 0 to 9, and from 1,000 up.
+SEEDS = range(10, 11 if QUICK else 15)
 NAMES = list(TASKS)[: 1 if QUICK else None]
 PEERS = ["DiscreteCQL", "DiscreteBCQ", "DoubleDQN", "Extra-Trees"]
 KEPT = next((Path(word.removeprefix("--keep=")) for word in sys.argv if word.startswith("--keep=")), None)
