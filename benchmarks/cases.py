@@ -1,6 +1,7 @@
 """Inputs for the kernel's benchmarks, and the float64 oracle that judges every contender."""
 
 import functools
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 import jax
@@ -68,10 +69,13 @@ def wrong_shares(model, F, *answers, targets=64):
     picks = np.unique(np.linspace(0, len(F) - 1, targets).astype(int))
     backups, step = [model.backup(F[j]) for j in picks], max(2**16 // flat.shape[1], 1)
     distances = np.empty((len(picks), len(F)))
-    for start in range(0, len(F), step):
-        block = flat[start : start + step].astype(np.float64)
-        for row, backup in zip(distances, backups, strict=True):
-            row[start : start + step] = np.square(block - backup) @ model.rho
+
+    def measure(row, backup):
+        for start in range(0, len(F), step):
+            row[start : start + step] = np.einsum("np,p->n", np.square(flat[start : start + step] - backup), model.rho)
+
+    with ThreadPoolExecutor() as pool:
+        list(pool.map(measure, distances, backups))
     for j, row in zip(picks, distances, strict=True):
         tied = np.flatnonzero(row <= row.min() * (1 + 1e-13))
         for k, answer in enumerate(answers):

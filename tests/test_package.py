@@ -1,6 +1,9 @@
 """What importing jfqi does, and which way its parts depend on each other."""
 
 import ast
+import importlib
+import inspect
+import pkgutil
 import subprocess
 import sys
 from pathlib import Path
@@ -57,6 +60,17 @@ def test_the_shapes_in_the_annotations_are_true():
     command = [sys.executable, "-m", "tests.checked_shapes"]
     run = subprocess.run(command, capture_output=True, text=True, cwd=Path(__file__).parents[1])
     assert run.returncode == 0, run.stderr
+
+
+def test_every_signature_can_be_read():
+    """Annotations are evaluated only when `jax.jit` or `help` asks for them."""
+    names = [module.name for module in pkgutil.walk_packages(jfqi.__path__, "jfqi.") if "__main__" not in module.name]
+    things = [thing for name in names for thing in vars(importlib.import_module(name)).values()]
+    classes = [thing for thing in things if inspect.isclass(thing) and thing.__module__.startswith("jfqi")]
+    things += [inspect.unwrap(getattr(member, "fget", member)) for cls in classes for member in vars(cls).values()]
+    functions = [thing for thing in things if inspect.isfunction(thing) and thing.__module__.startswith("jfqi")]
+    assert len([inspect.signature(function) for function in functions]) > 1000
+    assert sum(len(inspect.get_annotations(cls)) for cls in classes) > 100
 
 
 def test_a_missing_optional_package_comes_with_its_install_command(monkeypatch):

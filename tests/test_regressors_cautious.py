@@ -10,7 +10,7 @@ import jfqi
 from jfqi._model.distinct import Distinct
 from jfqi.regressors import CautiousMLP
 from jfqi.regressors._cautious import committee_of
-from jfqi.regressors._committee import Committee
+from jfqi.regressors._committee import Committee, disagreement, soft_shares
 from jfqi.regressors._glitches import Leaps
 from jfqi.regressors._smooth import Squashed
 
@@ -117,6 +117,25 @@ def test_distinct_states_give_back_the_log():
 def test_a_value_beyond_the_log_counts_as_its_edge():
     squash = Squashed.to(np.array([[0.0, 5], [1, 5], [3, 5]]))
     np.testing.assert_array_equal(squash(np.array([[1e308, 9], [-7, -1e308]])), squash(np.array([[3.0, 5], [0, 5]])))
+
+
+def test_values_beyond_a_crowd_stay_apart():
+    rng = np.random.default_rng(0)
+    crowded = np.append(rng.normal(0, 1e-4, 900), rng.uniform(-1, 1, 100))[:, None]
+    assert np.diff(Squashed.to(crowded)(LINE[:, None])[:, 0]).min() > 0.1
+
+
+@pytest.mark.parametrize("unit", [1e-200, 1, 1e200])
+def test_members_disagree_only_by_their_gaps_among_tried_actions(unit):
+    tried = np.array([True, True, False])
+    votes = np.array([[[0, 2, 9], [5, 7, -9]], [[0, 2, 0], [2, 0, 0]]]) * np.float64(unit)
+    np.testing.assert_allclose(disagreement(votes, tried) / unit, [[0], [1]], atol=1e-15)
+
+
+def test_the_soft_backup_is_greedy_where_the_members_agree():
+    q = np.float32([[1, 0, 5], [1, 1, 5], [1, 0, 5]])
+    shares = soft_shares(q, np.array([True, True, False]), jax.numpy.float32([[0], [0], [1 / np.log(3)]]))
+    np.testing.assert_allclose(shares, [[1, 0, 0], [0.5, 0.5, 0], [0.75, 0.25, 0]], atol=1e-6)
 
 
 def test_the_fitted_function_is_its_arrays_and_can_be_traced():

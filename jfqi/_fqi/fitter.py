@@ -55,7 +55,7 @@ class Fitter[Iterate](ABC):
         """f_k from f_{k−1} alone."""
 
     @abstractmethod
-    def watch(self, iterate: Iterate) -> Float[Array, ...]:
+    def watch(self, iterate: Iterate) -> Float[Array, "..."]:
         """The values whose largest change is the residual. They are finite unless the run has failed."""
 
     @abstractmethod

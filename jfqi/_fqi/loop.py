@@ -49,7 +49,7 @@ class Run:
     identities: Int[Array, " capacity"]
     residuals: Float[Array, " capacity"]
     kept: Any
-    sizes: Float[Array, ...] | None
+    sizes: Float[Array, "..."] | None
     first_size: Float[Array, ""]
     residual: Float[Array, ""]
     recent: Int[Array, " memory"]
@@ -58,8 +58,8 @@ class Run:
 class _Seen(NamedTuple):
     """All that the loop reads of one step."""
 
-    before: Float[Array, ...]
-    after: Float[Array, ...]
+    before: Float[Array, "..."]
+    after: Float[Array, "..."]
     identity: Int[Array, ""]
 
 

@@ -1,4 +1,4 @@
-"""Estimates for logs of features. Each network of a committee is judged on the episodes that it never saw."""
+"""Estimates for logs of features. Each network of a committee is judged on the episodes that it was not fitted to."""
 
 import dataclasses
 import functools

@@ -1,4 +1,4 @@
-"""The policy file: a zip archive of one JSON header and NumPy arrays. docs/policies.md describes it."""
+"""The policy file: a zip archive of one JSON header and NumPy arrays. docs/formats.md describes it."""
 
 import contextlib
 import dataclasses

@@ -100,7 +100,7 @@ def greedy(q: QTables, allowed: PairMask) -> Int[Array, "... S"]:
     return argmax(mask_barred(widen(q), allowed))
 
 
-def all_finite(q: QTables, allowed: PairMask) -> Bool[Array, ...]:
+def all_finite(q: QTables, allowed: PairMask) -> Bool[Array, "..."]:
     """Whether each table is finite on the allowed pairs. XLA's max can drop NaN, so it cannot tell."""
     return namespace(q, allowed).isfinite(mask_barred(q, allowed, 0)).all((-2, -1))
 

@@ -31,7 +31,7 @@ class Queue(NamedTuple):
     def length(self) -> Scalar:
         return self.stop - self.start
 
-    def at(self, places: Int[Array, ...]) -> Int[Array, ...]:
+    def at(self, places: Int[Array, "..."]) -> Int[Array, "..."]:
         """The ids at these places in the queue. Its last id stands in for any beyond the end."""
         return take(self.ids, jnp.maximum(jnp.minimum(self.start + places, self.stop - 1), 0))
 

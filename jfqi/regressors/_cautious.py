@@ -42,7 +42,7 @@ _WIDENING = 0.5
 # The max over noisy values is too high, and raises the noise in turn. So the backup takes a softmax, whose temperature
 # is this many standard deviations of the members' disagreement on the gaps.
 _SOFTNESS = 2
-# A residual does not show that a rare action's few rows were learned by heart, so the charge adds this many of them.
+# A residual does not show that a rare action's few rows were learned by heart. The charge adds this many disagreements.
 _DISTRUST = 3
 _BALANCE = 1.5
 _LEAST_WEIGHT = 0.01
@@ -208,7 +208,7 @@ class _Training(Fitter[_Iterate]):
         points: The distinct states, squashed.
         rarity: That of each action in them.
         is_blurred: Whether they have a blank or a sentinel.
-        fold: The member that never sees each row.
+        fold: The member that is not fitted to each row.
         steps: Gradient steps in each fit.
     """
 
