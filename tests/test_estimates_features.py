@@ -53,6 +53,18 @@ def test_stitching_states_that_recur_is_exact_whatever_the_guess():
     assert found.flow @ reward == pytest.approx(exact.mean(), abs=1e-3)
 
 
+@pytest.mark.parametrize("cost", [0, 1])
+def test_a_loop_is_endless_only_if_it_pays_or_costs(cost):
+    """A tenth of the rows lead from state 0 to a loop in state 1. The others end, and pay 1."""
+    state = np.repeat([0, 0, 1], [90, 10, 20])
+    ends = np.arange(120) < 90
+    rows = Rows(state, np.ones(120, int), 1.0 * ends - cost * state, 1.0 * ~ends, np.ones(120))
+    guess = Guess(np.array([0.5, 0.7]), np.array([[0.0], [1]]), np.zeros((2, 1)).__getitem__)
+    found = stitch(rows, guess, np.zeros(1, int), np.ones(1))
+    assert found.endless == bool(cost)
+    assert cost or found.values == pytest.approx([0.9])
+
+
 @pytest.mark.parametrize("in_order", [True, False])
 def test_a_learned_policy_and_the_behaviour_are_valued_past_the_cuts(in_order):
     log = WALK

@@ -8,6 +8,7 @@ import numpy as np
 
 from jfqi._base import Array, Bool, Float, Int
 from jfqi._model.distinct import Distinct
+from jfqi._model.graphs import reached_from
 from jfqi.regressors._density import neighbours_in, search_tree
 
 _NEIGHBOURS = 8
@@ -89,6 +90,10 @@ def stitch(rows: Rows, guess: Guess, starts: Int[Array, " k"], law: Float[Array,
     share = rows.weight / mass[site]
     jump = _jumps(guess.places[sites], guess.places[needed], mass, np.bincount(site), _evenness(rows.weight))
     moves = csr_array((share * rows.discount, (site, onward)), (len(sites), len(needed))) @ jump
+    # A loop that never ends and never pays is as good as an ending.
+    is_idle = ~reached_from(moves.T, np.bincount(site, (rows.discount < 1) | (rows.reward != 0)) > 0)
+    if is_idle.any():
+        return stitch(dataclasses.replace(rows, discount=rows.discount * ~is_idle[site]), guess, starts, law)
     visits, steps = _series(moves.T.tocsr(), jump[first].T @ law)
     flow = visits[site] * share
 

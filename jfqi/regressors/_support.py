@@ -13,6 +13,9 @@ from jfqi.regressors._smooth import descend, forward
 BATCH_SIZE = 256
 _HELD_OUT = 0.1
 _MOST_HELD_OUT = 2**14
+# A short run suits a noisy behaviour, and one this many times as long an intricate one.
+_LONGER = 4
+_MOST_STEPS = 5000
 # No action counts as rarer than this.
 _LEAST_CHANCE = 1e-4
 
@@ -20,22 +23,29 @@ _LEAST_CHANCE = 1e-4
 def clone(points: Float[Array, "n d"], action: Int[Array, " n"], widths: list[int], rng: np.random.Generator) -> Layers:
     """Layers whose outputs are the logits of the behaviour.
 
-    They are drawn towards the actions' overall shares by as much as suits some held-out rows. So a network that has
-    learned a random behaviour by heart says nothing.
+    Some held-out rows choose the length of the run, and how far to draw the logits towards the actions' overall shares.
+    So a network that has learned a random behaviour by heart says nothing.
     """
     order = rng.permutation(len(action)).astype(np.int32)
     held, used = np.split(order, [min(int(_HELD_OUT * len(order)), _MOST_HELD_OUT)])
     table = pad_rows(np.column_stack([points, action, action]).astype(np.float32), bucket(len(action)))
-    steps = np.int32(np.clip(7 * len(used) ** 0.5, 200, 5000))
     key = rng.integers(2**32, size=2, dtype=np.uint32)
     start = first_layers(rng, widths)
-    *hidden, (weight, bias) = jax.device_get(_train(start, first_moments(start), table, Pool.of(used), key, steps))
     usual = np.log(np.bincount(action, minlength=widths[-1]) + _LEAST_CHANCE)
-    lead = forward([*hidden, (weight, bias)], points[held]) - usual
-    trusts = np.linspace(0, 1, 11)
-    fits = [_log_chances(usual + trust * lead)[np.arange(len(held)), action[held]].sum() for trust in trusts]
-    trust = trusts[np.argmax(fits)]
-    return [*hidden, (np.asarray(trust * weight, np.float32), np.asarray(usual + trust * (bias - usual), np.float32))]
+
+    def trained(steps: int) -> Layers:
+        return jax.device_get(_train(start, first_moments(start), table, Pool.of(used), key, np.int32(steps)))
+
+    def drawn(layers: Layers, trust: float) -> Layers:
+        *hidden, (weight, bias) = layers
+        return [*hidden, jax.tree.map(np.float32, (trust * weight, usual + trust * (bias - usual)))]
+
+    def likelihood(layers: Layers) -> float:
+        return _log_chances(forward(layers, points[held]))[np.arange(len(held)), action[held]].sum()
+
+    steps = int(np.clip(7 * len(used) ** 0.5, 200, _MOST_STEPS))
+    runs = map(trained, sorted({steps, min(_LONGER * steps, _MOST_STEPS)}))
+    return max((drawn(layers, trust) for layers in runs for trust in np.linspace(0, 1, 11)), key=likelihood)
 
 
 def chances(behaviour: Layers, points: Float[Array, "m d"]) -> Float[Array, "m A"]:
