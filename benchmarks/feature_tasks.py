@@ -112,24 +112,20 @@ class Blackjack(Gym):
         return gymnasium.wrappers.TransformObservation(super().make(), np.float32, None)
 
 
-class Taxi(Gym):
-    """By four numbers: the taxi's row and column, and the codes of the passenger's place and goal."""
+def on_a_grid(name, shape, episodes):
+    """A task whose state number stands for coordinates of this shape, which are its features. Its rule is optimal."""
 
-    def make(self):
-        env = super().make()
-        return gymnasium.wrappers.TransformObservation(env, lambda state: np.float32([*env.decode(state)]), None)
+    class Coordinates(Gym):
+        def make(self):
+            return gymnasium.wrappers.TransformObservation(
+                super().make(), lambda state: np.float32(np.unravel_index(state, shape)), None
+            )
 
+    @functools.cache
+    def best():
+        return jfqi.solve(jfqi.MDP.from_gymnasium(gymnasium.make(name), gamma=Gym.gamma)).q.argmax(1).reshape(shape)
 
-TAXI = max(key for key in gymnasium.registry if key.startswith("Taxi"))
-
-
-@functools.cache
-def _best_routes():
-    return jfqi.solve(jfqi.MDP.from_gymnasium(gymnasium.make(TAXI), gamma=0.99)).q.argmax(1).reshape(5, 5, 5, 4)
-
-
-def drive(state):
-    return _best_routes()[*state.astype(int)]
+    return Coordinates(name, lambda state: best()[*state.astype(int)], episodes)
 
 
 def swing_up(state):
@@ -212,7 +208,8 @@ TASKS = {
     "ICU-Sepsis": Sepsis(),
     "LunarLander": Gym("LunarLander-v3", land),
     "Pendulum": Pendulum("Pendulum-v1", swing_up),
+    "Taxi": on_a_grid(max(key for key in gymnasium.registry if key.startswith("Taxi")), (5, 5, 5, 4), episodes=200),
     # These two played no part in choosing the defaults.
     "Blackjack": Blackjack("Blackjack-v1", lambda state: state[0] < 17, episodes=10_000),
-    "Taxi": Taxi(TAXI, drive),
+    "FrozenLake": on_a_grid("FrozenLake8x8-v1", (8, 8), episodes=500),
 }
