@@ -41,7 +41,7 @@ def clone(points: Float[Array, "n d"], action: Int[Array, " n"], widths: list[in
         return [*hidden, jax.tree.map(np.float32, (trust * weight, usual + trust * (bias - usual)))]
 
     def likelihood(layers: Layers) -> float:
-        return _log_chances(forward(layers, points[held]))[np.arange(len(held)), action[held]].sum()
+        return float(_log_chances(forward(layers, points[held]))[np.arange(len(held)), action[held]].sum())
 
     steps = int(np.clip(7 * len(used) ** 0.5, 200, _MOST_STEPS))
     runs = map(trained, sorted({steps, min(_LONGER * steps, _MOST_STEPS)}))
