@@ -29,10 +29,10 @@ class Operator(ABC):
         """The matrix product. With the batch last, each gather moves a contiguous run."""
 
     @abstractmethod
-    def scale_columns(self, factor: Float[Array, " columns"]) -> Operator: ...
+    def scale_columns(self, factor: Float[Array, " columns"]) -> "Operator": ...
 
     @abstractmethod
-    def mix_rows(self, choice: Array) -> Operator:
+    def mix_rows(self, choice: Array) -> "Operator":
         """One row for each run of rows: picked by ids `[runs]`, or averaged by weights `[runs, run]`."""
 
     @abstractmethod
@@ -61,10 +61,10 @@ class Dense(Operator):
     def apply(self, vectors: Array) -> jax.Array:
         return dot(vectors, self.weight, 0 if self.transposed else 1)
 
-    def scale_columns(self, factor: Array) -> Dense:
+    def scale_columns(self, factor: Array) -> "Dense":
         return Dense(self.to_dense() * factor[None])
 
-    def mix_rows(self, choice: Array) -> Dense:
+    def mix_rows(self, choice: Array) -> "Dense":
         rows = self.to_dense()
         if choice.ndim == 1:
             return Dense(take(rows, _picked(choice, len(rows))))
@@ -111,10 +111,10 @@ class Sparse(Operator):
             return total
         return jnp.zeros((self.shape[0], columns.shape[1])).at[self.row].add(total)
 
-    def scale_columns(self, factor: Array) -> Sparse:
+    def scale_columns(self, factor: Array) -> "Sparse":
         return dataclasses.replace(self, weight=self.weight * take(factor, self.column))
 
-    def mix_rows(self, choice: Array) -> Sparse:
+    def mix_rows(self, choice: Array) -> "Sparse":
         run = self.shape[0] // len(choice)
         shape = (len(choice), self.shape[1])
         if choice.ndim == 1 and self.row is None:
@@ -141,7 +141,7 @@ class Product(Operator):
     def times(self, columns: Array) -> jax.Array:
         return self.outer.times(self.inner.times(columns))
 
-    def scale_columns(self, factor: Array) -> Product:
+    def scale_columns(self, factor: Array) -> "Product":
         return Product(self.outer, self.inner.scale_columns(factor))
 
     def mix_rows(self, choice: Array) -> Dense:

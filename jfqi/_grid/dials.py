@@ -45,7 +45,7 @@ class Dials:
     complete: bool = static()
 
     @classmethod
-    def of(cls, groups: Array, num_groups: int, num_levels: int, problem: Problem) -> Dials:
+    def of(cls, groups: Array, num_groups: int, num_levels: int, problem: Problem) -> "Dials":
         cells = num_groups * problem.norm.rho.shape[1]
         if is_concrete(groups, problem.outcomes, problem.bellman.reads):
             dial, live, dial_part, cell_part = _connect(np.asarray(groups), cells, problem)

@@ -26,7 +26,7 @@ class Ladder:
     even: bool = static()
 
     @classmethod
-    def of(cls, levels: Float[Array, " K"]) -> Ladder:
+    def of(cls, levels: Float[Array, " K"]) -> "Ladder":
         xp = namespace(levels)
         order = xp.argsort(widen(levels), stable=True).astype(np.int32)
         values = widen(levels)[order]
@@ -75,7 +75,7 @@ class Projection:
     anchor: Int[Array, "G A"] | None
 
     @classmethod
-    def of(cls, levels: Array, ladder: Ladder, groups: Array, num_groups: int | None, rho: QTable) -> Projection:
+    def of(cls, levels: Array, ladder: Ladder, groups: Array, num_groups: int | None, rho: QTable) -> "Projection":
         """`num_groups` is None if each state is alone in its group."""
         ladder = dataclasses.replace(ladder, values=widen(ladder.values))
         if num_groups is None:

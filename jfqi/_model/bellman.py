@@ -32,7 +32,7 @@ class Bellman:
     shares: QTable | None = None
 
     @classmethod
-    def of(cls, mdp: MDP, use: Use = Use.VECTORS, shares: QTable | None = None, valid: Flag = np.True_) -> Bellman:
+    def of(cls, mdp: MDP, use: Use = Use.VECTORS, shares: QTable | None = None, valid: Flag = np.True_) -> "Bellman":
         require_mdp(mdp)
         gamma = checks.as_gamma(mdp.gamma, valid if shares is None else valid & (shares >= 0).all())
         return cls(mdp.outcomes.transitions(use), mdp.mean_reward.astype(np.float64), mdp.allowed, gamma, shares)

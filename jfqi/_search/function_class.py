@@ -86,11 +86,11 @@ class FunctionClass(ABC):
         """`nearest`, called from outside a compiled program."""
         return visit_part(type(self).nearest, self, table, norm) if self.is_traceable else self.nearest(table, norm)
 
-    def listed(self) -> Stack:
+    def listed(self) -> "Stack":
         """The class as a stack of its members."""
         return Stack(checks.as_numbers("stack()", self.stack()))
 
-    def update(self, problem: Problem, targets: Stack, batch_size: int | None) -> Update:
+    def update(self, problem: Problem, targets: "Stack", batch_size: int | None) -> Update:
         """The member nearest to the backup of each target."""
         parts = [_update_by_nearest(self, problem, block) for _, block in targets.blocks()]
         return parts[0] if len(parts) == 1 else jax.tree.map(lambda *columns: np.concatenate(columns), *parts)
@@ -164,30 +164,30 @@ class Stack(FunctionClass):
     def stack(self) -> QStack:
         return self.members
 
-    def listed(self) -> Stack:
+    def listed(self) -> "Stack":
         return self
 
     def nearest(self, table: QTable, norm: Norm) -> Member:
         found = self.reduce(_least, nearer, norm, table, tune(self.part_size, 1, self.table_shape))
         return spoil(jnp.isfinite(found.distance), Member(self.member(found.member), found.member))
 
-    def update(self, problem: Problem, targets: Stack, batch_size: int | None) -> Update:
+    def update(self, problem: Problem, targets: "Stack", batch_size: int | None) -> Update:
         found = jax.tree.map(as_array, self.search(problem, targets, batch_size))
         loss = found.distance + found.variance
         return spoil(abs(loss) < np.inf, Update(found.member, loss))
 
-    def search(self, problem: Problem, targets: Stack, batch_size: int | None) -> Nearest:
+    def search(self, problem: Problem, targets: "Stack", batch_size: int | None) -> Nearest:
         """The one operation behind the updates and the closure check."""
         tuning = self.tuning(targets, batch_size)
         if not tuning.direct:
             problem = problem.for_search(self.part_size)
         return self.sweep(_search, nearer, problem, targets, None, tuning)
 
-    def tuning(self, targets: Stack, batch_size: int | None = None) -> Tuning:
+    def tuning(self, targets: "Stack", batch_size: int | None = None) -> Tuning:
         return tune(self.part_size, targets.part_size, self.table_shape, batch_size)
 
     def sweep[T](
-        self, visit: Visit[T], combine: Callable, problem: Problem, targets: Stack, notes: Any, tuning: Tuning
+        self, visit: Visit[T], combine: Callable, problem: Problem, targets: "Stack", notes: Any, tuning: Tuning
     ) -> T:
         """Shows every target to every part. `combine` joins two parts' answers, whatever their order or overlap."""
         if targets.devices not in (None, self.devices):

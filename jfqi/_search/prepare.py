@@ -42,7 +42,7 @@ class Origin:
     reached: Float[Array, " S"]
 
     @classmethod
-    def of(cls, F: QStack, problem: Problem, values: Float[Array, "M S"]) -> Origin:
+    def of(cls, F: QStack, problem: Problem, values: Float[Array, "M S"]) -> "Origin":
         assert problem.reverse is not None
         rho = problem.norm.rho.ravel()
         table, _ = _centre_of(jnp.where(rho[None] > 0, _some(F).reshape(-1, len(rho)), 0))

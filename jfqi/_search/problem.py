@@ -33,7 +33,7 @@ class Norm:
     playable: Float[Array, " pairs"]
 
     @classmethod
-    def of(cls, rho: QTable, allowed: PairMask) -> Norm:
+    def of(cls, rho: QTable, allowed: PairMask) -> "Norm":
         return cls(as_array(rho, np.float64), allowed.ravel().astype(np.float64))
 
     def errors(self, tables: Float[Array, "B ..."], reference: Array) -> Float[Array, "B pairs"]:
@@ -127,7 +127,7 @@ class Problem:
         noise: Scalar | None = None,
         *,
         policy: PolicyLike | None = None,
-    ) -> Problem:
+    ) -> "Problem":
         law, valid = as_rho(mdp, rho)
         bellman = Bellman.of(mdp, use, shares_if_any(mdp, policy), valid)
         norm = Norm.of(law, mdp.allowed)
@@ -137,7 +137,7 @@ class Problem:
         reward_size = outcomes.cached("reward size", lambda: outcomes.expectation(namespace(mdp).abs(outcomes.reward)))
         return cls(bellman, norm, outcomes, None, reward_size, None, rounding_of(mdp))
 
-    def for_search(self, members: int) -> Problem:
+    def for_search(self, members: int) -> "Problem":
         """With Pᵀ added, and with a traced P packed if so many members repay it."""
         outcomes = self.outcomes
         packed = None if is_concrete(outcomes) else packed_for(members, outcomes.entries(), self.bellman.transitions)
@@ -188,7 +188,7 @@ class Variance:
     quadratic: Float[Array, " S"]
 
     @classmethod
-    def around(cls, problem: Problem, centre: Float[Array, " S"]) -> Variance:
+    def around(cls, problem: Problem, centre: Float[Array, " S"]) -> "Variance":
         backup = problem.bellman.backup(centre)
         if problem.noise is None:
             return cls(centre, backup, jnp.zeros(()), jnp.zeros_like(centre), jnp.zeros_like(centre))

@@ -20,7 +20,7 @@ class Queue(NamedTuple):
     stop: Scalar
 
     @classmethod
-    def of(cls, keep: Bool[Array, " n"], ids: Int[Array, " n"] | None = None) -> Queue:
+    def of(cls, keep: Bool[Array, " n"], ids: Int[Array, " n"] | None = None) -> "Queue":
         """The kept ids, in order. By default they are 0 … n − 1."""
         total = jnp.cumsum(keep, dtype=jnp.int32)
         place = jnp.where(keep, total - 1, len(keep))

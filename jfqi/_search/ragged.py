@@ -33,7 +33,7 @@ class Ragged(Operator):
     shape: tuple[int, int] = static()
 
     @classmethod
-    def of(cls, entries: Entries, dense: Dense | None) -> Ragged:
+    def of(cls, entries: Entries, dense: Dense | None) -> "Ragged":
         """Entries that share a cell are merged."""
         rows, columns = entries.shape
         size = len(entries.weight)
@@ -52,7 +52,7 @@ class Ragged(Operator):
     def longest_sum(self) -> int:
         return self.shape[1]
 
-    def transpose(self) -> Ragged:
+    def transpose(self) -> "Ragged":
         dense = self.dense and Dense(self.dense.weight, not self.dense.transposed)
         return Ragged.of(Entries(self.row, self.column, self.weight, self.shape).transpose(), dense)
 
@@ -78,7 +78,7 @@ class Ragged(Operator):
         is_full = self.lines.length > self.shape[0] * self.shape[1] // (SLAB * Use.BATCHES.value)
         return lax.cond(is_full, lambda: dense.times(columns), by_lines)
 
-    def scale_columns(self, factor: Array) -> Ragged:
+    def scale_columns(self, factor: Array) -> "Ragged":
         weight = self.weight * take(factor, self.column)
         return dataclasses.replace(self, weight=weight, dense=self.dense and self.dense.scale_columns(factor))
 

@@ -55,7 +55,7 @@ class Screen:
     sizes: Screening
 
     @classmethod
-    def of(cls, members: Members, radius: Scalar, reach: Scalar, sizes: Screening) -> Screen:
+    def of(cls, members: Members, radius: Scalar, reach: Scalar, sizes: Screening) -> "Screen":
         N, S = members.slope.shape
         slots = up_to(-(-N // sizes.tile) * sizes.tile)
         index = members.distinct.at(slots)
@@ -102,7 +102,7 @@ class Screen:
         tile = self.sizes.tile
         groups = tile // self.sizes.group
 
-        def multiply(scan: _Scan) -> _Scan:
+        def multiply(scan: "_Scan") -> "_Scan":
             least = self._group_minima(window(self.rows, scan.tile * tile, tile), columns)
             # Without the barrier XLA merges the two minima, and no longer fuses the first with its product.
             least = lax.optimization_barrier(least)

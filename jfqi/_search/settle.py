@@ -37,10 +37,10 @@ class Lead(NamedTuple):
     rival: Float[Array, " B"]
 
     @classmethod
-    def empty(cls, size: int) -> Lead:
+    def empty(cls, size: int) -> "Lead":
         return cls(jnp.zeros(size, jnp.int32), jnp.full(size, jnp.inf), jnp.full(size, jnp.inf))
 
-    def against(self, member: Int[Array, "K _"], floors: Float[Array, "K B"]) -> Lead:
+    def against(self, member: Int[Array, "K _"], floors: Float[Array, "K B"]) -> "Lead":
         """The lead once K more members have been seen. They may repeat each other."""
         floor = floors.min(0)
         best = jnp.where(floors == floor[None], member, NOBODY).min(0)
@@ -49,10 +49,10 @@ class Lead(NamedTuple):
         return Lead(jnp.where(floor < self.floor, best, self.member), jnp.minimum(self.floor, floor), rival)
 
     @classmethod
-    def among(cls, candidates: Queue, floors: Callable[[Array], Array], tile: int, targets: int) -> Lead:
+    def among(cls, candidates: Queue, floors: Callable[[Array], Array], tile: int, targets: int) -> "Lead":
         """The lead once all candidates have been seen, `tile` at a time."""
 
-        def on_tile(member: Array, _: Array, lead: Lead) -> Lead:
+        def on_tile(member: Array, _: Array, lead: "Lead") -> "Lead":
             return lead.against(member[:, None], floors(member))
 
         return candidates.fold(tile, on_tile, cls.empty(targets))

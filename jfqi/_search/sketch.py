@@ -50,7 +50,7 @@ class Axes:
     complete: Bool[Array, ""]
 
     @classmethod
-    def of(cls, F: QStack, values: Float[Array, "M S"], norm: Norm, origin: Origin, rank: int) -> Axes:
+    def of(cls, F: QStack, values: Float[Array, "M S"], norm: Norm, origin: Origin, rank: int) -> "Axes":
         rho = norm.rho.reshape(1, -1)
         offsets = _finite(norm.errors(spread_sample(F, _SAMPLE), origin.table))
         mixes, left = _principal(dot(offsets * rho, offsets, 1), rank)
