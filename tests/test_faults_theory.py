@@ -327,7 +327,8 @@ def test_records_print_their_headlines_and_plots_name_the_record_that_they_need(
         "Selection(index=": jfqi.select(F, log, 0.5),
     }
     for opening, record in records.items():
-        assert str(record).startswith(opening) and len(str(record)) < 300
+        headline = str(record).split(", doubt=")[0]
+        assert headline.startswith(opening) and len(headline) < 200 and len(str(record)) < 300
     needs = {plots.ladder: "Analysis", plots.error_by_iteration: "Analysis", plots.page: "Analysis"}
     needs |= {plots.coverage: "Coverage", plots.error_by_size: "Replication", plots.loss_matrix: "empirical_loss"}
     for plot, name in needs.items():

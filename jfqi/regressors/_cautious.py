@@ -23,7 +23,7 @@ from jfqi._model.data import Dataset
 from jfqi._model.distinct import Distinct
 from jfqi._model.policy import Policy
 from jfqi._model.units import Units
-from jfqi.regressors._committee import Committee, action_values, disagreement, gaps, in_blocks, soft_shares
+from jfqi.regressors._committee import Committee, action_values, disagreement, gaps, in_blocks, narrowed, soft_shares
 from jfqi.regressors._density import balanced_pool
 from jfqi.regressors._features import require_size
 from jfqi.regressors._glitches import Leaps, missing
@@ -301,11 +301,10 @@ def _weights(errors: Float[Array, " m"], is_blurred: Bool[Array, " m"]) -> Float
 
 
 def _targets(plan: _Plan, networks: list[Network], charge: Scalar, rows: _Rows) -> Float[Array, " m"]:
-    def narrowed(points: Array) -> Float[Array, "m members A"]:
-        values = [network(points) for network in networks]
-        return jnp.stack([q + plan.widening * gaps(q, plan.tried) for q in values], 1)
+    def vote(points: Array) -> Float[Array, "m members A"]:
+        return jnp.stack([narrowed(network(points), plan.tried, plan.widening) for network in networks], 1)
 
-    votes = map_blocks(narrowed, _BLOCK, rows.onward)
+    votes = map_blocks(vote, _BLOCK, rows.onward)
     doubt = disagreement(votes, plan.tried)
     next_q = jnp.clip(rows.offset + votes.mean(1) - (charge + plan.distrust * doubt) * rows.rarity, *plan.limits)
     backup = rows.backup

@@ -30,6 +30,11 @@ def gaps(q: Float[Array, "m A"], tried: Bool[Array, " A"]) -> Float[Array, "m A"
     return state_values(q, tried[None])[:, None] - q
 
 
+def narrowed(q: Float[Array, "m A"], tried: Bool[Array, " A"], share: Scalar) -> Float[Array, "m A"]:
+    """The values, without the `share` of each gap that training added."""
+    return q + share * gaps(q, tried)
+
+
 def disagreement(votes: Float[Array, "m members A"], tried: Bool[Array, " A"]) -> Float[Array, "m 1"]:
     """The standard deviation, over the members, of how far each action is from a state's mean."""
     xp = namespace(votes, tried)
@@ -91,7 +96,7 @@ class Committee:
         values = []
         for index, (centre, spread, _) in enumerate(self.scale):
             q = action_values(self.member(index), points)
-            values.append(centre + spread * (q + self.narrowing * gaps(q, self.tried)))
+            values.append(centre + spread * narrowed(q, self.tried, self.narrowing))
         votes = namespace(values).stack(values)
         charge = self.scale[:, 2, None, None] + self.distrust * disagreement(votes.swapaxes(0, 1), self.tried)[None]
         return mask_barred(votes - charge * rarity(self.behaviour, points)[None], self.tried)
